@@ -1,0 +1,1 @@
+"""WGSL templates. Each opens with its data layout and what one invocation owns."""
