@@ -24,7 +24,7 @@ class Tile:
 
     @property
     def name(self) -> str:
-        family = self.family
+        family: str = self.family
         if family == "direct":
             family = "dp4a-vector" if self.slab > 16 else "dp4a-direct"
         return f"{family} {self.rows}x{self.columns}"

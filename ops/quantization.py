@@ -72,7 +72,7 @@ def _along(graph: Lowering, name: str, parameter: Tensor, x: Tensor, axis: int) 
     axis = resolve_axis(axis, x.rank)
     require(
         parameter.shape == (x.shape[axis],),
-        f"{name} has shape {describe(parameter.shape)}, but axis {axis} of x is {x.shape[axis]} long",
+        f"{name} has shape {describe(parameter.shape)}, but must be [{x.shape[axis]}]",
     )
     return (
         graph.reshape(parameter, (x.shape[axis], *[1] * (x.rank - axis - 1)))

@@ -32,7 +32,7 @@ class FeedChecker:
     def __init__(self, graph: ir.Graph) -> None:
         # An input that has an initializer may be fed, but need not be.
         self.required = [value for value in graph.inputs if value.const_value is None]
-        self._inputs = {value.name: _Input(value) for value in graph.inputs}
+        self._inputs = {value.name or "": _Input(value) for value in graph.inputs}
 
     def check(self, feeds: Mapping[str, Any]) -> dict[ir.Value, Array]:
         """The feeds as arrays of the declared types, in the order of the graph's inputs."""

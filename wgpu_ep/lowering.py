@@ -250,13 +250,13 @@ class Lowering:
 
     def _sizes(self, tensor: Tensor) -> Array | None:
         """The elements of a constant or of a list of sizes, known without reading the tape."""
-        sizes = getattr(tensor.storage, "sizes", None)
+        sizes: Array | None = getattr(tensor.storage, "sizes", None)
         if sizes is None:
             return self.value(tensor)
         shape, strides = (tuple(map(int, each)) for each in (tensor.shape, tensor.strides))
         return sizes[strided(np.arange(sizes.size), shape, strides, int(tensor.offset)).copy(), ...]
 
-    def _constant_key(self, argument: Any) -> Hashable:
+    def _constant_key(self, argument: Any) -> Any:
         if isinstance(argument, tuple | list):
             keys = tuple(map(self._constant_key, argument))
             return None if None in keys else keys

@@ -20,7 +20,7 @@ import enum
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from typing import Annotated, Any, ClassVar, Self, TypeAlias, get_args, get_type_hints
+from typing import Annotated, Any, ClassVar, Self, TypeAlias, cast, get_args, get_type_hints
 
 from wgpu_ep.dtypes import is_byte
 from wgpu_ep.expression import (
@@ -66,7 +66,7 @@ EpilogueFunction: TypeAlias = Annotated[Expr, Takes(FLOAT_VALUE, INDEX, ROW, COL
 
 
 @functools.cache
-def _roles(kind: type[Any]) -> dict[str, Role | Takes]:
+def _roles(kind: Any) -> dict[str, Role | Takes]:
     hints = get_type_hints(kind, include_extras=True)
 
     def role(hint: Any) -> Role | Takes:
@@ -95,7 +95,7 @@ class Pass:
         return {}
 
     def entries(self) -> Iterator[tuple[str, Role | Takes, Any]]:
-        for name, role in _roles(type(self)).items():
+        for name, role in _roles(cast(Any, type(self))).items():
             yield name, role, getattr(self, name)
 
     def functions(self) -> dict[str, Expr]:

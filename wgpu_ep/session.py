@@ -91,8 +91,10 @@ def _own_options(
     if PROVIDER not in names or set(names) - {PROVIDER, CPU_PROVIDER}:
         raise InputError(f"providers are {names}; give {PROVIDER!r}, with or without the CPU's")
     position = names.index(PROVIDER)
-    if not provider_options or isinstance(provider_options, Mapping):
-        return provider_options or entries[position][1]
+    if not provider_options:
+        return entries[position][1]
+    if isinstance(provider_options, Mapping):
+        return provider_options
     if len(provider_options) != len(names):
         raise InputError("provider_options must have one dict for each provider")
     return provider_options[position]

@@ -54,11 +54,11 @@ class Tape:
         self._known: dict[Hashable, int] = {}
 
     def literal(self, value: Any, key: Hashable = None) -> int:
-        key = ("literal", type(value), value if key is None else key)
-        if key not in self._known:
-            self._known[key] = len(self.values)
+        known: Any = ("literal", type(value), value if key is None else key)
+        if known not in self._known:
+            self._known[known] = len(self.values)
             self.values.append(value)
-        return self._known[key]
+        return self._known[known]
 
     def slot_of(self, value: Any) -> int:
         return value.slot if isinstance(value, Traced) else self.literal(value)
@@ -257,7 +257,7 @@ def peek(size: int) -> int:
 
 
 def derive(function: Callable[..., int], *sizes: int) -> int:
-    """`function(*sizes)`, recomputed on every replay instead of guarded, as in `derive(min, a, b)`."""
+    """`function(*sizes)`, recomputed on each replay and not guarded: `derive(min, a, b)`."""
     for size in sizes:
         if isinstance(size, Traced):
             return size.tape.integer(function, *map(size.tape.slot_of, sizes))

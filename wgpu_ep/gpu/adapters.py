@@ -1,4 +1,4 @@
-"""Finds adapters on the two runtimes: `wgpu`, and `dawn` (the package wgpudawn) for matrix tiles."""
+"""Finds adapters on the two runtimes: `wgpu`, and `dawn` (package wgpudawn) for matrix tiles."""
 
 import contextlib
 import functools
