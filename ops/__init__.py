@@ -1,23 +1,9 @@
 """One module for each family of operators: lowerings beside their pass classes."""
 
-from wgpu_ep.ops import (
-    elementwise,
-    embedding,
-    indexing,
-    integer_matmul,
-    normalization,
-    qattention,
-    quantization,
-    shapes,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "elementwise",
-    "embedding",
-    "indexing",
-    "integer_matmul",
-    "normalization",
-    "qattention",
-    "quantization",
-    "shapes",
-]
+
+def register_all() -> None:
+    for module in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{module.name}")

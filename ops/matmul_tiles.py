@@ -4,10 +4,11 @@ The hardware shapes and their thresholds follow measurements on an NVIDIA H200: 
 wins at 128 rows and 64x64 from 1,024 rows, where 128x128 matrix tiles draw level at 4,096.
 """
 
+import itertools
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from wgpu_ep.target import MatrixShape, Target
+from wgpu_ep.target import Target
 from wgpu_ep.tracing import round_up
 
 
@@ -51,27 +52,62 @@ _SOFTWARE: Ladder = [
 ]
 
 
-def ladder(target: Target) -> Ladder:
-    if target.matrix is None:
-        return _SOFTWARE if target.software else _FEW_ROWS + _DP4A
-    tiles = [(rows, _on_matrices(tile, target.matrix, target.software)) for rows, tile in _MATRIX]
-    return tiles if target.matrix_forced else _FEW_ROWS + tiles
+_OTHERS = (
+    Tile("dp4a", 32, 32, 2, 4, 128),
+    Tile("dp4a", 128, 128, 8, 8, 32),
+    Tile("matrix", 16, 32, 16, 16, 256),
+    Tile("matrix", 128, 64, 64, 32, 128),
+    _vector(8, 8, 1, 16),
+    _vector(2, 4, 1, 32),
+)
+# Row counts that `wgpu-ep tune` times. Each stands for those nearer to it than to the others.
+TUNED_ROWS = (1, 16, 128, 1024, 4096)
+
+
+def size_class(rows: int) -> str:
+    pairs = itertools.pairwise(TUNED_ROWS)
+    nearest = next((low for low, high in pairs if rows * rows <= low * high), TUNED_ROWS[-1])
+    return f"matmul {nearest}"
+
+
+def candidates(target: Target) -> list[Tile]:
+    """Every tile that is worth timing on a target."""
+    listed = [tile for _, tile in (*_FEW_ROWS, *_DP4A, *_MATRIX)] + list(_OTHERS)
+    tiles = [tile for _, tile in _SOFTWARE] if target.software else []
+    tiles += [tile for tile in listed if tile.family != "matrix"]
+    if target.matrix:
+        on_matrices = [_on_matrices(tile, target) for tile in listed if tile.family == "matrix"]
+        tiles = on_matrices + ([] if target.matrix_forced else tiles)
+    return list({tile.name: tile for tile in tiles if _fit(tile, target, 64)}.values())
 
 
 def choose_tile(target: Target, rows: int, depth_multiple: int) -> Tile:
     """`depth_multiple` is a power of two, at least 64, that divides the padded depth."""
-    fitted = ((most, _fit(tile, target, depth_multiple)) for most, tile in ladder(target))
+    ladder = _ladder(target)
+    if target.tuned:
+        name = target.tuned.get(size_class(rows))
+        ladder = [(0, tile) for tile in candidates(target) if tile.name == name] or ladder
+    fitted = ((most, _fit(tile, target, depth_multiple)) for most, tile in ladder)
     *smaller, (_, largest) = [(most, tile) for most, tile in fitted if tile]
     return next((tile for most, tile in smaller if rows <= most), largest)
 
 
-def _on_matrices(tile: Tile, shape: MatrixShape, software: bool) -> Tile:
+def _ladder(target: Target) -> Ladder:
+    if target.matrix is None:
+        return _SOFTWARE if target.software else _FEW_ROWS + _DP4A
+    tiles = [(rows, _on_matrices(tile, target)) for rows, tile in _MATRIX]
+    return tiles if target.matrix_forced else _FEW_ROWS + tiles
+
+
+def _on_matrices(tile: Tile, target: Target) -> Tile:
     """The tile in whole matrices of this adapter, on at most 256 invocations."""
+    shape = target.matrix
+    assert shape is not None
     down, across = tile.rows // tile.own_rows, tile.columns // tile.own_columns
     while down * across * shape.subgroup_size > 256:
         down, across = (down, across // 2) if across > down else (down // 2, across)
     # Emulated matrices are slow to compile, and float ones need integer sums beside their own.
-    most = 2 if software or shape.element != "i8" else 4
+    most = 2 if target.software or shape.element != "i8" else 4
     own_rows = min(round_up(tile.own_rows, shape.m), most * shape.m)
     own_columns = min(round_up(tile.own_columns, shape.n), most * shape.n)
     slab = min(tile.slab, 8 * shape.k)

@@ -10,6 +10,7 @@ from wgpu_ep.dtypes import Array
 from wgpu_ep.errors import InputError, ModelError
 from wgpu_ep.feeds import FeedChecker, NodeArg
 from wgpu_ep.graph.load import ModelSource, load_model
+from wgpu_ep.graph.rewrites import rewrite
 from wgpu_ep.options import CPU_PROVIDER, PROVIDER, Options
 from wgpu_ep.plan.nodes import bind_nodes, require_supported
 from wgpu_ep.program import Program
@@ -29,6 +30,8 @@ class InferenceSession:
     ) -> None:
         self.options = Options.parse(_own_options(providers, provider_options))
         self.loaded = load_model(model)
+        if self.options.fusion == "on":
+            rewrite(self.loaded.model)
         graph = self.loaded.model.graph
         try:
             nodes = bind_nodes(graph, graph.opset_imports)

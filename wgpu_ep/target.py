@@ -33,5 +33,5 @@ class Target:
     uniform_buffers: int = 12
     # A power of two. A larger tensor is split over several buffers of this size.
     binding_bytes: int = 128 << 20
-    # Tile names by kernel and size class, where measurement has replaced the default.
+    # Tile names by `ops.matmul_tiles.size_class`, where measurement has replaced the default.
     tuned: Mapping[str, str] = field(default_factory=dict, compare=False)

@@ -1,24 +1,16 @@
-"""The `wgpu-ep` command. Each subcommand is a module of this package."""
+"""The `wgpu-ep` command. Each subcommand is a module here, which adds itself to `common.app`."""
 
+import importlib
+import pkgutil
 import sys
 
-import typer
-
-from wgpu_ep.cli.common import messages
-from wgpu_ep.cli.devices import devices
+from wgpu_ep.cli.common import app, messages
 from wgpu_ep.errors import WgpuEpError
-
-app = typer.Typer(
-    help="Run ONNX models on any GPU through WebGPU.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-)
-app.callback()(lambda: None)
-app.command()(devices)
 
 
 def main() -> None:
+    for module in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{module.name}")
     try:
         app()
     except (WgpuEpError, OSError) as error:

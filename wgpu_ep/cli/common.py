@@ -11,6 +11,9 @@ from rich.text import Text
 
 from wgpu_ep.options import Kernel
 
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.callback(help="Run ONNX models on any GPU through WebGPU.")(lambda: None)
+
 AdapterOption = Annotated[
     str, typer.Option(help="A number from `wgpu-ep devices`, or part of an adapter's name.")
 ]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from wgpu_ep.cli.common import progress, results, table
+from wgpu_ep.cli.common import app, progress, results, table
 from wgpu_ep.devices import SLOW_NOTICE, on_dawn, open_device
 from wgpu_ep.errors import DeviceError
 from wgpu_ep.gpu import software
@@ -13,6 +13,7 @@ from wgpu_ep.gpu.adapters import Adapter, is_installed, list_adapters
 from wgpu_ep.options import Options
 
 
+@app.command()
 def devices(
     install_software: Annotated[
         bool, typer.Option("--install-software", help="First install a software GPU (Linux).")

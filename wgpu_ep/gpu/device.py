@@ -8,6 +8,7 @@ import threading
 import traceback
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 from wgpu_ep.dtypes import Array
@@ -16,6 +17,7 @@ from wgpu_ep.gpu.adapters import MATRIX_FEATURES, Adapter, dawn_extras
 from wgpu_ep.gpu.source import numbered, render
 from wgpu_ep.options import Options
 from wgpu_ep.target import MatrixShape, Target
+from wgpu_ep.tuning import load_tuning
 from wgpu_ep.wgsl import Shader
 
 Buffer: TypeAlias = Any
@@ -64,6 +66,8 @@ class Device:
             storage_buffers=limits["max-storage-buffers-per-shader-stage"],
             binding_bytes=1 << binding.bit_length() - 1,
         )
+        if options.tiles == "auto":
+            self.target = replace(self.target, tuned=load_tuning(adapter, self.kernel))
         with self.using():
             self.handle = self._request(limits, default_limits)
 

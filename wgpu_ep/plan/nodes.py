@@ -6,10 +6,11 @@ from typing import Any
 
 import onnx_ir as ir
 
-import wgpu_ep.ops  # noqa: F401 (fills the registry)
-from wgpu_ep import registry
+from wgpu_ep import ops, registry
 from wgpu_ep.errors import ModelError, UnsupportedError
 from wgpu_ep.lowering import Source
+
+ops.register_all()
 
 
 @dataclass(frozen=True)

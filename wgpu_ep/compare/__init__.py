@@ -1,0 +1,1 @@
+"""Parity with onnxruntime, node by node."""
