@@ -1,0 +1,45 @@
+"""Measures ordinary calls from outside: the bytes they move, and how long they wait."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+from wgpu_ep.gpu.device import Device
+
+
+@dataclass
+class Traffic:
+    uploaded: int = 0  # bytes
+    downloaded: int = 0
+    waited: float = 0.0  # seconds that the host was blocked on the GPU
+
+
+@contextlib.contextmanager
+def metered(device: Device) -> Iterator[Traffic]:
+    """Counts at the runtime's own entry points, so the engine carries no counters to miss.
+
+    The meter sees the whole process: use it while no other thread is on the GPU.
+    """
+    traffic = Traffic()
+    with device.using():
+        queue_type, buffer_type = type(device.handle.queue), type(device.buffer(16))
+    write_buffer, map_sync = queue_type.write_buffer, buffer_type.map_sync
+
+    def counted_write(queue: Any, buffer: Any, offset: int, data: Any) -> None:
+        traffic.uploaded += memoryview(data).nbytes
+        write_buffer(queue, buffer, offset, data)
+
+    def timed_map(buffer: Any, mode: str, offset: int = 0, size: int | None = None) -> None:
+        start = time.perf_counter()
+        map_sync(buffer, mode, offset, size)
+        traffic.waited += time.perf_counter() - start
+        traffic.downloaded += buffer.size - offset if size is None else size
+
+    with (
+        mock.patch.object(queue_type, "write_buffer", counted_write),
+        mock.patch.object(buffer_type, "map_sync", timed_map),
+    ):
+        yield traffic
