@@ -45,10 +45,10 @@ _MATRIX: Ladder = [
     (4095, Tile("matrix", 64, 64, 32, 32, 128)),
     (0, Tile("matrix", 128, 128, 64, 32, 128)),
 ]
+# Eight invocations are one SIMD register of lavapipe. More than that halves its speed.
 _SOFTWARE: Ladder = [
-    (1, _vector(1, 32, 1, 1)),
-    (4, _vector(4, 32, 1, 1)),
-    (0, _vector(16, 32, 1, 1)),
+    (1, _vector(1, 32, 4, 1)),
+    (0, _vector(8, 32, 4, 1)),
 ]
 
 
