@@ -43,9 +43,9 @@ _HARDWARE = [
     (0, FloatTile(64, 64, 4, 4, quads=4)),
 ]
 _SOFTWARE = [
-    (1, FloatTile(1, 32, 1, 1)),
-    (8, FloatTile(4, 32, 4, 1)),
-    (0, FloatTile(16, 32, 16, 2)),
+    (1, FloatTile(1, 64, 1, 4)),
+    (4, FloatTile(4, 64, 4, 4)),
+    (0, FloatTile(16, 64, 16, 4)),
 ]
 
 
