@@ -17,6 +17,8 @@ from wgpu_ep.dtypes import Array, DType
 from wgpu_ep.tensor import Shape, Storage, Tensor, dense_strides
 from wgpu_ep.tracing import Tape
 
+CACHE_RANK = 4  # arrays of a lower rank never have spare capacity
+
 
 @dataclass(eq=False)
 class Block:
@@ -52,9 +54,11 @@ def lend(feeds: Sequence[Feed]) -> list[Feed]:
     That rules out a block that is fed twice, or that a longer array still shows.
     """
     uses = Counter(feed.block for feed in feeds if isinstance(feed, DeviceArray))
+    if not uses:
+        return list(feeds)
 
     def lent(feed: Feed) -> Feed:
-        if not isinstance(feed, DeviceArray) or feed.ndim < 2 or uses[feed.block] > 1:
+        if not isinstance(feed, DeviceArray) or feed.ndim < CACHE_RANK or uses[feed.block] > 1:
             return feed
         if any(other.shape[-2] > feed.shape[-2] for other in feed.block.arrays):
             return feed
@@ -84,7 +88,7 @@ class Cache(Storage):
 
 def fed_tensor(tape: Tape, slot: int, dtype: DType, shape: Sequence[int]) -> Tensor:
     block_shape = list(shape)
-    if len(shape) >= 2:
+    if len(shape) >= CACHE_RANK:
         block_shape[-2] = tape.integer(_capacity, slot)
     storage = Fed(dtype, math.prod(block_shape), slot)
     storage.view = Tensor(storage, tuple(shape), dense_strides(block_shape))

@@ -1,12 +1,14 @@
 """The buffers of one model: weights, a pool that its plans share, and staging for read-back."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from wgpu_ep.dtypes import Array, to_device_bytes
+from wgpu_ep.dtypes import Array, DType, device_dtype, to_device_bytes
 from wgpu_ep.gpu.device import Buffer, Device
+from wgpu_ep.resident import Block
 from wgpu_ep.tensor import Constant
 from wgpu_ep.tracing import round_up
 
@@ -54,6 +56,11 @@ class Memory:
                 self.device.flush()
                 self._unflushed = 0
         return self._weights[constant]
+
+    def block(self, dtype: DType, shape: tuple[int, ...]) -> Block:
+        """Buffers outside the pool, which are freed with the last array that shows them."""
+        size = math.prod(shape) * device_dtype(dtype).itemsize
+        return Block(self.device, [self.device.buffer(part) for part in self._split(size)], shape)
 
     def reserve(self, sizes: Sequence[int]) -> None:
         if self._grow(self.pool, sizes, self.device.buffer):

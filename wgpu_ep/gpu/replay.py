@@ -9,7 +9,8 @@ from wgpu_ep.dtypes import Array, device_dtype, to_device_bytes
 from wgpu_ep.errors import InputError, LimitError
 from wgpu_ep.gpu.device import Buffer
 from wgpu_ep.gpu.memory import Memory
-from wgpu_ep.plan.planner import Dispatch, Plan
+from wgpu_ep.plan.planner import BlockPlan, Dispatch, Plan, Result
+from wgpu_ep.resident import Block
 from wgpu_ep.tensor import Constant, Counters, Storage
 from wgpu_ep.tracing import round_up
 
@@ -28,12 +29,12 @@ class Replay:
 
         # One buffer holds a block of uniforms for each dispatch, filled from the tape.
         blocks = [round_up(4 * len(each.words), _ALIGNMENT) for each in dispatches]
-        self._blocks = np.cumsum([0, *blocks])
-        self._uniforms = self.device.buffer(int(self._blocks[-1]), "UNIFORM|COPY_DST")
-        self._words = np.zeros(self._blocks[-1] // 4, np.uint32)
+        self._starts = np.cumsum([0, *blocks])
+        self._uniforms = self.device.buffer(int(self._starts[-1]), "UNIFORM|COPY_DST")
+        self._words = np.zeros(self._starts[-1] // 4, np.uint32)
         self._word_places = _indices(
             start // 4 + position
-            for start, each in zip(self._blocks, dispatches, strict=False)
+            for start, each in zip(self._starts, dispatches, strict=False)
             for position in range(len(each.words))
         )
         # Each (storage, part) needs so many bytes of one buffer of the pool.
@@ -58,8 +59,9 @@ class Replay:
         self._bind_groups: list[Any] = [None] * len(dispatches)
         self._bound: list[list[Buffer]] = [[] for _ in dispatches]
         self._generation = -1
+        self._resident: dict[Storage, Block] = {}
 
-    def run(self, values: list[Any]) -> list[Array]:
+    def run(self, values: list[Any]) -> list[Any]:
         """Run on the slots of a replayed tape."""
         encoder = self.begin(values)
         # Submitting early lets the GPU work while the rest is recorded.
@@ -82,7 +84,9 @@ class Replay:
             self._numbers = None
             self._resize(np.array(numbers, np.int64))
             self._numbers = numbers
-        if self._generation != self.memory.generation:
+        resident = {each.storage: self._block(each, values) for each in self.plan.blocks}
+        if self._generation != self.memory.generation or resident != self._resident:
+            self._generation, self._resident = -1, resident
             self._bind()
             self._generation = self.memory.generation
         for storage, name in self.plan.uploads.items():
@@ -102,6 +106,8 @@ class Replay:
             self._pipelines[start:stop], self._bind_groups[start:stop], self.grids[start:stop],
             strict=True,
         ):  # fmt: skip
+            if not grid[0]:  # besides being empty, it may bind one cache both ways
+                continue
             if pipeline is not current:
                 compute.set_pipeline(pipeline.handle)
                 current = pipeline
@@ -109,17 +115,25 @@ class Replay:
             compute.dispatch_workgroups(*grid)
         compute.end()
 
-    def finish(self, encoder: Any, values: list[Any]) -> list[Array]:
-        """Submit what is left, and give the graph's outputs as new arrays."""
+    def finish(self, encoder: Any, values: list[Any]) -> list[Any]:
+        """Submit what is left, and give the outputs: new arrays, or DeviceArrays if resident."""
         results = self.plan.results
-        wanted = [(each.storage, values[each.slot]) for each in results if each.storage]
+        wanted = [(r.storage, values[r.slot]) for r in results if r.storage and not r.resident]
         if self.plan.fault_word:
             wanted.append((self.plan.fault_word, ()))
         arrays = self.read(encoder, wanted)
         if self.plan.fault_word and (fault := int(arrays.pop())):
             raise InputError(self.plan.faults[fault - 1])
         computed = iter(arrays)
-        return [next(computed) if each.storage else np.array(values[each.slot]) for each in results]
+
+        def output(result: Result) -> Any:
+            if result.storage is None:
+                return np.array(values[result.slot])
+            if result.resident:
+                return self._resident[result.storage].show(result.dtype, values[result.slot])
+            return next(computed)
+
+        return [output(result) for result in results]
 
     def read(self, encoder: Any, wanted: Sequence[tuple[Storage, Sequence[int]]]) -> list[Array]:
         """Submit `encoder`, then read the first elements of some storages, in the given shapes."""
@@ -139,7 +153,15 @@ class Replay:
         else:
             self.device.write(self._buffers(storage), data)
 
+    def _block(self, plan: BlockPlan, values: list[Any]) -> Block:
+        if plan.fed is not None and values[plan.reused]:
+            block: Block = values[plan.fed].block
+            return block
+        return self.memory.block(plan.storage.dtype, values[plan.shape])
+
     def _buffers(self, storage: Storage) -> list[Buffer]:
+        if storage in self._resident:
+            return self._resident[storage].buffers
         if isinstance(storage, Constant):
             return self.memory.weight(storage)
         if isinstance(storage, Counters):
@@ -155,7 +177,7 @@ class Replay:
         self._words[self._word_places] = numbers[self._word_sources]  # negative strides wrap
         self.device.write([self._uniforms], self._words.view(np.uint8))
         # Workgroups are counted in one dimension, and folded into two past the limit of an axis.
-        counts = self._words[self._blocks[:-1] // 4].astype(np.int64)
+        counts = self._words[self._starts[:-1] // 4].astype(np.int64)
         layers = np.maximum(-(-counts // _MOST_GROUPS), 1)
         self.grids = np.stack([-(-counts // layers), layers], axis=1).tolist()
 
@@ -168,7 +190,7 @@ class Replay:
                 self.bind_groups_built += 1
 
     def _bind_group(self, position: int, dispatch: Dispatch) -> Any:
-        start, stop = self._blocks[position : position + 2].tolist()
+        start, stop = self._starts[position : position + 2].tolist()
         resources = [{"buffer": self._uniforms, "offset": start, "size": stop - start}]
         for binding, storage in zip(dispatch.shader.bindings, dispatch.storages, strict=True):
             small = binding.access == "scalar" or isinstance(storage, Counters)

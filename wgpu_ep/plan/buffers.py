@@ -32,9 +32,14 @@ def last_uses(steps: Sequence[Pass]) -> dict[Storage, int]:
 
 
 def assign_buffers(
-    steps: Sequence[Pass], outputs: Collection[Storage], target: Target
+    steps: Sequence[Pass], outputs: Collection[Storage], kept: Collection[Storage], target: Target
 ) -> Assignment:
-    last_use = last_uses(steps) | dict.fromkeys(outputs, len(steps))
+    """`outputs` live to the end of the run. Those in `kept` outlive it, outside the pool."""
+    last_use = {
+        storage: len(steps) if storage in outputs else position
+        for storage, position in last_uses(steps).items()
+        if storage not in kept
+    }
     sizes: list[int] = []
     free: list[int] = []
     buffers: dict[Storage, list[int]] = {}

@@ -1,11 +1,12 @@
 """Builds a plan: the dispatches of a graph, for every input that passes the plan's guards."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from wgpu_ep.dtypes import Array, DType
+from wgpu_ep.dtypes import DType
 from wgpu_ep.errors import LimitError, WgpuEpError
 from wgpu_ep.lowering import Emitted, Source
 from wgpu_ep.passes import Pass
@@ -13,6 +14,7 @@ from wgpu_ep.plan.buffers import Assignment, assign_buffers
 from wgpu_ep.plan.fusion import drop_unused, fuse
 from wgpu_ep.plan.nodes import BoundNode
 from wgpu_ep.plan.walker import Walker
+from wgpu_ep.resident import Cache, DeviceArray, Fed, fed_tensor
 from wgpu_ep.target import Target
 from wgpu_ep.tensor import HostValue, Storage, Tensor
 from wgpu_ep.tracing import Recording, peek
@@ -36,6 +38,16 @@ class Result:
     dtype: DType
     storage: Storage | None
     slot: int  # the shape if on the device
+    resident: bool = False
+
+
+class BlockPlan(NamedTuple):
+    """Where a storage that outlives the run comes from. The other fields are tape slots."""
+
+    storage: Storage
+    fed: int | None  # a DeviceArray, whose block it is...
+    reused: int  # ...when this is true
+    shape: int  # of a new block otherwise
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +58,7 @@ class Plan:
     byte_sizes: dict[Storage, int]  # tape slots, for each storage in the assignment
     uploads: dict[HostValue, str]  # with the name that an error gives them
     results: list[Result]
+    blocks: list[BlockPlan]
     fault_word: Storage | None
     faults: list[str]
     # Every value of the graph, at the sizes that were traced. Fusion leaves some never written.
@@ -60,24 +73,37 @@ class Planner:
     constants: dict[Hashable, Tensor] = field(default_factory=dict)
 
     def plan(
-        self, inputs: Sequence[ir.Value], arrays: Sequence[Array], outputs: Sequence[ir.Value]
+        self,
+        inputs: Sequence[ir.Value],
+        arrays: Sequence[Any],
+        outputs: Sequence[ir.Value],
+        resident: Collection[ir.Value] = (),
     ) -> Plan:
+        """`arrays` are NumPy's or on the device. The outputs in `resident` stay on the device."""
         walker = Walker(inputs, arrays, self.target, self.constants)
+        for value, array in zip(inputs, arrays, strict=True):
+            if isinstance(array, DeviceArray):
+                fed = walker.tensors[value]
+                assert isinstance(fed.storage, HostValue)
+                walker.tensors[value] = fed_tensor(
+                    walker.tape, fed.storage.slot, fed.dtype, fed.shape
+                )
         walker.walk(self.nodes)
-        tensors = [walker.output(value) for value in outputs]
-        results = [
-            Result(tensor.dtype, None, walker.slot(tensor))
-            if tensor.is_on_host
-            else Result(tensor.dtype, tensor.storage, walker.slot(tensor.shape))
-            for tensor in tensors
-        ]
-        kept = [result.storage for result in results if result.storage]
+        results = [_result(walker, value, value in resident) for value in outputs]
+        kept = {result.storage for result in results if result.storage}
         emitted = drop_unused(walker.emitted, kept)
         if self.fusion:
             emitted = fuse(emitted, kept, self.target)
         dispatches = [self._dispatch(each, walker) for each in emitted]
         steps = [each.step for each in emitted]
-        assignment = assign_buffers(steps, kept, self.target)
+        bound = dict.fromkeys([*(s for each in dispatches for s in each.storages), *kept])
+        stays = {result.storage for result in results if result.resident}
+        blocks = [
+            _block_plan(walker, storage, results)
+            for storage in bound
+            if isinstance(storage, Fed | Cache) or storage in stays
+        ]
+        assignment = assign_buffers(steps, kept, stays, self.target)
 
         tape = walker.tape
         byte_sizes = {storage: tape.slot_of(storage.nbytes) for storage in assignment.buffers}
@@ -89,6 +115,7 @@ class Planner:
             if isinstance(storage, HostValue)
         }
         wanted = [*sizes, *(each.slot for each in uploads), *(each.slot for each in results)]
+        wanted += [slot for each in blocks for slot in each[1:] if slot is not None]
         can_fault = any(walker.fault_word in step.writes for step in steps)
         return Plan(
             tape.finish(wanted),
@@ -97,6 +124,7 @@ class Planner:
             byte_sizes,
             uploads,
             results,
+            blocks,
             walker.fault_word if can_fault else None,
             walker.faults,
             walker.tensors,
@@ -116,3 +144,26 @@ class Planner:
             raise type(error)(f"{emitted.sources[-1]}: {error}") from None
         words = [walker.tape.slot_of(word) for word in call.words]
         return Dispatch(step, emitted.sources, emitted.stage, call.shader, call.storages, words)
+
+
+def _result(walker: Walker, value: ir.Value, resident: bool) -> Result:
+    tensor = walker.tensor(value)
+    if not (resident and isinstance(tensor.storage, Cache) and tensor is tensor.storage.view):
+        tensor = walker.output(value)
+        if resident and (type(tensor.storage) is not Storage or not tensor.is_whole):
+            tensor = walker.map(tensor.dtype, tensor.shape, tensor.at())
+    if tensor.is_on_host:
+        return Result(tensor.dtype, None, walker.slot(tensor))
+    return Result(tensor.dtype, tensor.storage, walker.slot(tensor.shape), resident)
+
+
+def _block_plan(walker: Walker, storage: Storage, results: Sequence[Result]) -> BlockPlan:
+    slot = walker.slot
+    if isinstance(storage, Fed):
+        return BlockPlan(storage, storage.slot, slot(True), slot(()))
+    if isinstance(storage, Cache):
+        return BlockPlan(
+            storage, storage.past.slot, slot(storage.in_place), slot(storage.block_shape)
+        )
+    shape = next(result.slot for result in results if result.storage is storage)
+    return BlockPlan(storage, None, slot(False), shape)
