@@ -44,6 +44,16 @@ def make_inputs(
     return {value.name or "": _fill(value, sizes, random, padded) for value in required(model)}
 
 
+def make_test_inputs(model: ir.Model, dims: Mapping[str, int], seed: int) -> dict[str, Array]:
+    """`make_inputs`, at sizes that exercise a model: a padded batch, and a past if it takes one."""
+    defaults = {"batch": 2, "past": 8}
+    if any(node.op_type == "GroupQueryAttention" for node in model.graph.all_nodes()):
+        # onnxruntime lets several tokens follow a past only in a batch of one.
+        asked = Sizes(model, dims)
+        defaults = {"past": 8} if asked.batch == 1 else {}
+    return make_inputs(model, {**defaults, **dims}, seed, padded=True)
+
+
 def required(model: ir.Model) -> list[ir.Value]:
     return [value for value in model.graph.inputs if value.const_value is None]
 
@@ -67,6 +77,7 @@ class Sizes:
         self._named = dims
         implied = {_meaning(name): size for name, size in dims.items() if "encoder" not in name}
         self._meant = {**_DEFAULT_SIZES, **implied}
+        self.batch = self._meant["batch"]
         self.past = self._meant["past"] if any(map(is_past, inputs)) else 0
         self.total = self._meant.setdefault("total", self.past + self._meant["sequence"])
 
