@@ -22,6 +22,14 @@ class BoundNode:
     refusal: str | None  # why it cannot run on the GPU
 
 
+@dataclass(frozen=True)
+class Subgraph:
+    """An attribute that holds a graph, such as a branch of If."""
+
+    graph: ir.Graph
+    nodes: list[BoundNode]
+
+
 def bind_nodes(nodes: Iterable[ir.Node], opsets: Mapping[str, int]) -> list[BoundNode]:
     return [_bind(node, opsets) for node in nodes]
 
@@ -55,5 +63,10 @@ def _bind(node: ir.Node, opsets: Mapping[str, int]) -> BoundNode:
     given = [value is not None for value in node.inputs]
     if missing := ", ".join(operator.missing(given, attributes)):
         raise ModelError(f"{source} lacks its {missing}")
-    refused = ", ".join(operator.refusals(given, attributes))
+    reasons = list(operator.refusals(given, attributes))
+    for name, value in attributes.items():
+        if isinstance(value, ir.Graph):
+            attributes[name] = inner = Subgraph(value, bind_nodes(value, opsets))
+            reasons += [each.refusal for each in inner.nodes if each.refusal]
+    refused = ", ".join(dict.fromkeys(reasons))
     return BoundNode(node, source, operator, attributes, refused and f"{title} with {refused}")

@@ -1,15 +1,18 @@
 """Walks a graph in order and lowers each node, on inputs whose free sizes are traced."""
 
+import functools
 import math
 import operator
 from collections.abc import Hashable, Sequence
 
 import onnx_ir as ir
 
-from wgpu_ep.dtypes import Array
+from wgpu_ep.dtypes import Array, word_kind
 from wgpu_ep.errors import ModelError, UnsupportedError, WgpuEpError
 from wgpu_ep.lowering import Lowering, Source
-from wgpu_ep.plan.nodes import BoundNode
+from wgpu_ep.passes import Map
+from wgpu_ep.plan.copies import Copy
+from wgpu_ep.plan.nodes import BoundNode, Subgraph
 from wgpu_ep.target import Target
 from wgpu_ep.tensor import HostValue, Tensor
 from wgpu_ep.tracing import Tape
@@ -65,6 +68,14 @@ class Walker(Lowering):
             value = node.inputs[0]
         return repr(value.name) if value else "an input"
 
+    def dense(self, tensor: Tensor) -> Tensor:
+        if tensor.is_dense or tensor.is_on_host:
+            return super().dense(tensor)
+        storage = Copy(tensor.dtype, self._count(tensor.shape), tensor)
+        out = Tensor.over(storage, tensor.shape)
+        self.emit(Map.into(out, tensor.at().to(word_kind(tensor.dtype))))
+        return out
+
     def output(self, value: ir.Value) -> Tensor:
         """A graph output, in the order that it is read back."""
         self.source = Source(value.name or "", "output", (), 0)
@@ -87,10 +98,25 @@ class Walker(Lowering):
         inputs = [None if value is None else self.tensor(value) for value in bound.node.inputs]
         while inputs and inputs[-1] is None:
             inputs.pop()
-        result = bound.operator.lower(self, *inputs, **bound.attributes)
+        attributes = {
+            name: functools.partial(self._call, value, inputs)
+            if isinstance(value, Subgraph)
+            else value
+            for name, value in bound.attributes.items()
+        }
+        result = bound.operator.lower(self, *inputs, **attributes)
         results = [result] if isinstance(result, Tensor) else list(result)
         for position, value in enumerate(bound.node.outputs):
             if position < len(results) and results[position] is not None:
                 self.tensors[value] = results[position]
             elif value.uses() or value.is_graph_output():
                 raise UnsupportedError(f"output {position} ({value.name!r}) is not supported")
+
+    def _call(self, subgraph: Subgraph, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+        """Lower a subgraph in place. It may name the node's inputs, or any outer value."""
+        caller = self.source, self._operands
+        pairs = zip(subgraph.graph.inputs, inputs, strict=False)
+        self.tensors.update((value, tensor) for value, tensor in pairs if tensor is not None)
+        self.walk(subgraph.nodes)
+        self.source, self._operands = caller
+        return [self.tensor(value) for value in subgraph.graph.outputs]
