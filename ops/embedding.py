@@ -2,15 +2,43 @@
 
 import numpy as np
 
-from wgpu_ep.dtypes import INT8, INT32, UINT8, Array
-from wgpu_ep.errors import ModelError, UnsupportedError
+from wgpu_ep.dtypes import FLOATS, INT8, INT32, UINT8, Array
+from wgpu_ep.errors import ModelError
 from wgpu_ep.expression import Expr
 from wgpu_ep.lowering import Lowering, require, require_rank, require_shape, require_type
+from wgpu_ep.ops.folds import fold_rows
 from wgpu_ep.ops.indexing import gathered
 from wgpu_ep.ops.normalization import normalize
 from wgpu_ep.ops.quantization import dequantized
 from wgpu_ep.registry import MICROSOFT, operator
 from wgpu_ep.tensor import Tensor
+
+
+@operator("EmbedLayerNormalization", MICROSOFT)
+def embed_layer_normalization(
+    graph: Lowering,
+    input_ids: Tensor,
+    segment_ids: Tensor | None = None,
+    word: Tensor | None = None,
+    position: Tensor | None = None,
+    segment: Tensor | None = None,
+    gamma: Tensor | None = None,
+    beta: Tensor | None = None,
+    mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> tuple[Tensor, Tensor, Tensor]:
+    if not (word and position and gamma and beta):
+        raise ModelError("it lacks a table, gamma or beta")
+    for table in (word, position, segment or word):
+        require_type("an embedding table", table, *FLOATS)
+    terms = embedding_terms(graph, input_ids, segment_ids, word, position, segment, position_ids)
+    shape = (*input_ids.shape, word.shape[1])
+    total = graph.map(word.dtype, shape, sum(terms[1:], terms[0]), "norm")
+    out = normalize(graph, total, gamma, beta, epsilon).out
+    return out, mask_lengths(graph, mask, input_ids), total
 
 
 @operator("QEmbedLayerNormalization", MICROSOFT)
@@ -53,6 +81,7 @@ def embedding_terms(
     word: Tensor,
     position: Tensor,
     segment: Tensor | None,
+    position_ids: Tensor | None = None,
 ) -> list[Expr]:
     """The word, position and segment embeddings at each element of [batch, length, hidden]."""
     require_type("input_ids", input_ids, INT32)
@@ -63,13 +92,17 @@ def embedding_terms(
             require_rank("an embedding table", table, 2)
             require_shape("an embedding table", table, (table.shape[0], word.shape[1]))
     length, most = input_ids.shape[1], position.shape[0]
-    require(
-        length <= most, f"input_ids has {length} tokens a row, past the model's limit of {most}"
-    )
-    terms = [
-        gathered(graph, word, input_ids, 0, graph.name_of(input_ids), wraps=False),
-        position.sliced(0, 0, length).broadcast((*input_ids.shape, word.shape[1])).at(),
-    ]
+    if position_ids is None:
+        require(
+            length <= most, f"input_ids has {length} tokens a row, past the model's limit of {most}"
+        )
+        placed = position.sliced(0, 0, length).broadcast((*input_ids.shape, word.shape[1])).at()
+    else:
+        require_type("position_ids", position_ids, INT32)
+        require_shape("position_ids", position_ids, input_ids.shape, (1, length))
+        name, ids = graph.name_of(position_ids), position_ids.broadcast(input_ids.shape)
+        placed = gathered(graph, position, ids, 0, name, wraps=False)
+    terms = [gathered(graph, word, input_ids, 0, graph.name_of(input_ids), wraps=False), placed]
     if segment is not None and segment_ids is not None:
         require_shape("segment_ids", segment_ids, input_ids.shape)
         terms.append(
@@ -83,9 +116,9 @@ def mask_lengths(graph: Lowering, mask: Tensor | None, input_ids: Tensor) -> Ten
     if mask is None:
         return graph.constant(0, INT32).broadcast((batch,))
     require_shape("mask", mask, input_ids.shape)
-    if not mask.is_on_host:
-        raise UnsupportedError("its mask is computed on the GPU")
-    return graph.host(_count_ones, mask, shape=(batch,))
+    if mask.is_on_host:
+        return graph.host(_count_ones, mask, shape=(batch,))
+    return fold_rows(graph, "sum", mask.at().equals(1).to("i32"), (batch,), mask.shape[1])
 
 
 def _count_ones(mask: Array) -> Array:

@@ -1,15 +1,24 @@
 """Operators that read a shape or give another view of the same elements. None needs a pass."""
 
+import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
-from wgpu_ep.dtypes import FLOAT32, INT64
-from wgpu_ep.errors import ModelError
-from wgpu_ep.lowering import Lowering, require, resolve_axis
+from wgpu_ep.dtypes import BOOL, FLOAT32, INT64, Array
+from wgpu_ep.errors import ModelError, UnsupportedError
+from wgpu_ep.lowering import (
+    Lowering,
+    count_elements,
+    require,
+    require_rank,
+    resolve_axes,
+    resolve_axis,
+)
+from wgpu_ep.ops.assembly import requested_shape
 from wgpu_ep.registry import operator
-from wgpu_ep.tensor import Tensor, describe
-from wgpu_ep.tracing import derive, is_traced
+from wgpu_ep.tensor import Tensor, broadcast_shapes, describe
+from wgpu_ep.tracing import ceil_div, derive, is_traced
 
 _FAR = 2**31 - 1  # exporters write this or more for "to the end"
 
@@ -50,6 +59,130 @@ def shape_of(graph: Lowering, data: Tensor, *, start: int = 0, end: int | None =
     return graph.from_sizes(sizes, INT64, (len(sizes),))
 
 
+@operator("Size")
+def size_of(graph: Lowering, data: Tensor) -> Tensor:
+    return graph.from_sizes([data.size], INT64, ())
+
+
+@operator("Dropout", since=7)
+def dropout_by_attribute(
+    graph: Lowering, data: Tensor, *, ratio: float = 0.5
+) -> tuple[Tensor, Tensor]:
+    mask_type = BOOL if graph.source.opset >= 10 else data.dtype
+    return data, graph.constant(1, mask_type).broadcast(data.shape)
+
+
+@operator("Dropout", since=12)
+def dropout(
+    graph: Lowering,
+    data: Tensor,
+    ratio: Tensor | None = None,
+    training_mode: Tensor | None = None,
+    *,
+    seed: int = 0,
+) -> tuple[Tensor, Tensor]:
+    if training_mode is not None:
+        graph.check(_check_nothing_dropped, 0.5 if ratio is None else ratio, training_mode)
+    return dropout_by_attribute(graph, data)
+
+
+def _check_nothing_dropped(ratio: Array | float, training_mode: Array) -> None:
+    if training_mode and ratio:
+        raise UnsupportedError("it drops elements at random, as in training")
+
+
+@operator("Flatten")
+def flatten(graph: Lowering, input: Tensor, *, axis: int = 1) -> Tensor:
+    require(abs(axis) <= input.rank, f"axis {axis} is outside a tensor of rank {input.rank}")
+    return graph.reshape(input, (math.prod(input.shape[:axis]), math.prod(input.shape[axis:])))
+
+
+@operator("Expand", since=8)
+def expand(graph: Lowering, input: Tensor, shape: Tensor) -> Tensor:
+    sizes = broadcast_shapes(input.shape, requested_shape(graph, shape))
+    count_elements(sizes)
+    return input.broadcast(sizes)
+
+
+@operator("Squeeze")
+def squeeze_by_attribute(graph: Lowering, data: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
+    axes = axes or [axis for axis, size in enumerate(data.shape) if size == 1]
+    for axis in sorted({resolve_axis(axis, data.rank) for axis in axes}, reverse=True):
+        require(data.shape[axis] == 1, f"axis {axis} of {describe(data.shape)} is not of size 1")
+        data = data.picked(axis, 0)
+    return data
+
+
+@operator("Squeeze", since=13)
+def squeeze(graph: Lowering, data: Tensor, axes: Tensor | None = None) -> Tensor:
+    return squeeze_by_attribute(graph, data, axes=() if axes is None else graph.integers(axes))
+
+
+@operator("Split", since=2)
+def split_by_attribute(
+    graph: Lowering, input: Tensor, *, axis: int = 0, split: Sequence[int] = ()
+) -> list[Tensor]:
+    axis, count = resolve_axis(axis, input.rank), len(graph.source.outputs)
+    size = input.shape[axis]
+    lengths = split or [size // count] * count
+    require(
+        len(lengths) == count and sum(lengths) == size and all(each >= 0 for each in lengths),
+        f"an axis of {size} cannot be split into {count} parts of {describe(lengths)}",
+    )
+    starts = itertools.accumulate(lengths, initial=0)
+    return [input.sliced(axis, *window) for window in zip(starts, lengths, strict=False)]
+
+
+@operator("Split", since=13)
+def split(
+    graph: Lowering,
+    input: Tensor,
+    split: Tensor | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+) -> list[Tensor]:
+    lengths = [] if split is None else graph.integers(split)
+    if num_outputs is not None and not lengths:
+        require(num_outputs == len(graph.source.outputs), "num_outputs is not its output count")
+        size = input.shape[resolve_axis(axis, input.rank)]
+        most = ceil_div(size, num_outputs)
+        lengths = [*[most] * (num_outputs - 1), size - most * (num_outputs - 1)]
+    return split_by_attribute(graph, input, axis=axis, split=lengths)
+
+
+@operator("DepthToSpace")
+def depth_to_space(
+    graph: Lowering, input: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR"
+) -> Tensor:
+    require_rank("the input", input, 4)
+    batch, channels, height, width = input.shape
+    block = blocksize
+    require(block > 0 and channels % block**2 == 0, f"blocksize {block} does not suit the channels")
+    depth = channels // block**2
+    inner = (block, block, depth) if mode == "DCR" else (depth, block, block)
+    order = (0, 3, 4, 1, 5, 2) if mode == "DCR" else (0, 1, 4, 2, 5, 3)
+    blocks = graph.reshape(input, (batch, *inner, height, width)).transposed(*order)
+    return graph.reshape(blocks, (batch, depth, height * block, width * block))
+
+
+@operator("SpaceToDepth")
+def space_to_depth(
+    graph: Lowering, input: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR"
+) -> Tensor:
+    require_rank("the input", input, 4)
+    batch, channels, height, width = input.shape
+    block = blocksize
+    require(
+        block > 0 and height % block == 0 and width % block == 0,
+        f"blocksize {block} does not divide shape {describe(input.shape)}",
+    )
+    rows, columns = height // block, width // block
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    blocks = graph.reshape(input, (batch, channels, rows, block, columns, block)).transposed(*order)
+    return graph.reshape(blocks, (batch, channels * block**2, rows, columns))
+
+
 @operator("Reshape", since=5)
 def reshape(graph: Lowering, data: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     wanted = graph.integers(shape)
@@ -76,9 +209,7 @@ def transpose(graph: Lowering, data: Tensor, *, perm: Sequence[int] | None = Non
 
 @operator("Unsqueeze")
 def unsqueeze_by_attribute(graph: Lowering, data: Tensor, *, axes: Sequence[int]) -> Tensor:
-    positions = sorted({resolve_axis(axis, data.rank + len(axes)) for axis in axes})
-    require(len(positions) == len(axes), f"axes {describe(axes)} has a repeat")
-    for axis in positions:
+    for axis in sorted(resolve_axes(axes, data.rank + len(axes))):
         data = data.unsqueezed(axis)
     return data
 

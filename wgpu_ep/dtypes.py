@@ -26,6 +26,9 @@ _WORDS: dict[DType, Kind] = {
     **{np.dtype(f"int{bits}"): "i32" for bits in (8, 16, 32, 64)},
     **{np.dtype(f"uint{bits}"): "u32" for bits in (8, 16, 32, 64)},
 }
+FLOATS = FLOAT32, FLOAT16
+INTEGERS = tuple(dtype for dtype in _WORDS if dtype.kind in "iu")
+NUMBERS = (*FLOATS, *INTEGERS)
 _NUMPY_WORDS: dict[Kind, DType] = {"f32": FLOAT32, "i32": INT32, "u32": UINT32}
 
 
@@ -44,8 +47,12 @@ def word_kind(dtype: DType) -> Kind:
     return _WORDS[dtype]
 
 
+def word_dtype(kind: Kind) -> DType:
+    return _NUMPY_WORDS[kind]
+
+
 def device_dtype(dtype: DType) -> DType:
-    return dtype if is_byte(dtype) else _NUMPY_WORDS[word_kind(dtype)]
+    return dtype if is_byte(dtype) else word_dtype(word_kind(dtype))
 
 
 def to_device_bytes(array: Array) -> Array:

@@ -56,6 +56,14 @@ class Expr:
     __gt__, __ge__ = _operator(">", "bool"), _operator(">=", "bool")
     equals, differs = _operator("==", "bool"), _operator("!=", "bool")
 
+    def __invert__(self) -> Expr:
+        return self.apply("!{0}" if self.kind == "bool" else "~{0}")
+
+    def call(self, function: str, *others: Operand, kind: Kind | None = None) -> Expr:
+        """A WGSL function of this expression and others, as in `x.call("min", 6)`."""
+        arguments = ", ".join(f"{{{position}}}" for position in range(1 + len(others)))
+        return self.apply(f"{function}({arguments})", *others, kind=kind)
+
     def to(self, kind: Kind) -> Expr:
         return self if kind == self.kind else Expr(kind, kind + "({0})", (self,))
 

@@ -18,7 +18,9 @@ from wgpu_ep.tensor import Constant, Counters, HostValue, Shape, Storage, Tensor
 from wgpu_ep.tracing import Tape, is_traced, peek
 
 MOST_ELEMENTS = 2**31 - 1  # shaders index with 32 bits
-_MOST_HOST_ELEMENTS = 1 << 16
+_MOST_HOST_ELEMENTS = 1 << 16  # beyond this the GPU is faster
+_MOST_MADE_ON_HOST = 1 << 27  # 1 GiB of int64, out of a few numbers in a model
+_MOST_SIZES = 64  # NumPy's highest rank
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ def require(condition: bool, message: str) -> None:
 
 
 def require_type(name: str, tensor: Tensor, *dtypes: DType) -> None:
+    if tensor.dtype not in dtypes:
+        word_kind(tensor.dtype)
     allowed = " or ".join(map(str, dtypes))
     require(tensor.dtype in dtypes, f"{name} is {tensor.dtype}, but must be {allowed}")
 
@@ -65,6 +69,32 @@ def require_rank(name: str, tensor: Tensor, *ranks: int) -> None:
 def resolve_axis(axis: int, rank: int) -> int:
     require(-rank <= axis < rank, f"axis {axis} is outside a tensor of rank {rank}")
     return int(axis) % rank
+
+
+def resolve_axes(axes: Sequence[int], rank: int) -> list[int]:
+    resolved = [resolve_axis(axis, rank) for axis in axes]
+    require(len(set(resolved)) == len(resolved), f"axes {describe(axes)} has a repeat")
+    return resolved
+
+
+def count_elements(shape: Sequence[int]) -> int:
+    for size in shape:
+        require(peek(size) >= 0, f"shape {describe(shape)} is negative")
+    size = math.prod(shape)
+    if size > MOST_ELEMENTS:
+        raise LimitError(f"shape {describe(shape)} is past the limit of {MOST_ELEMENTS} elements")
+    return size
+
+
+def _require_host_room(shape: Sequence[int], *arguments: Any) -> None:
+    """Refuse an array that is both huge and far larger than the arrays that it is made from."""
+    size = count_elements(shape)
+    given = sum(each.storage.size for each in arguments if isinstance(each, Tensor))
+    if size > _MOST_MADE_ON_HOST and size > 8 * given:
+        raise LimitError(
+            f"shape {describe(shape)} is past the limit of {_MOST_MADE_ON_HOST} elements "
+            "for a tensor that is computed on the host"
+        )
 
 
 def strided(array: Array, shape: Shape, strides: Shape, offset: int) -> Array:
@@ -118,7 +148,7 @@ class Lowering:
 
     def new(self, dtype: DType, shape: Sequence[int]) -> Tensor:
         word_kind(dtype)
-        return Tensor.over(Storage(dtype, self._count(shape)), shape)
+        return Tensor.over(Storage(dtype, count_elements(shape)), shape)
 
     def emit(self, step: Pass, stage: str = "other") -> None:
         self.emitted.append(Emitted(step, (self.source,), stage))
@@ -186,7 +216,7 @@ class Lowering:
         if getattr(function, "__closure__", None):
             raise TypeError("a host function must take all its data as arguments")
         if shape is not None:
-            self._count(shape)
+            _require_host_room(shape, *arguments)
         # A lambda is a new object in each walk, but its code is not.
         key = self._constant_key((getattr(function, "__code__", function), *arguments))
         if key is not None:
@@ -204,12 +234,17 @@ class Lowering:
     ) -> Tensor:
         """`host`, for a function that also works on arrays of traced sizes and keeps them so."""
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-        sizes = {tensor: self._sizes(tensor) for tensor in tensors}
-        symbolic = dtype.kind == "i" and all(each is not None for each in sizes.values())
-        if not symbolic or all(tensor.is_constant for tensor in tensors):
+        if dtype.kind not in "ib" or not self.are_sizes(shape, *tensors):
             return self.host(function, *arguments, shape=shape)
-        given = [sizes[each] if isinstance(each, Tensor) else each for each in arguments]
+        given = [self._sizes(each) if isinstance(each, Tensor) else each for each in arguments]
         return self.from_sizes(np.asarray(function(*given), object).reshape(-1), dtype, shape)
+
+    def are_sizes(self, shape: Sequence[int], *tensors: Tensor) -> bool:
+        """Whether a result of this shape is a short list, made of constants and traced sizes."""
+        if any(map(is_traced, shape)) or math.prod(shape) > _MOST_SIZES:
+            return False
+        varying = [tensor for tensor in tensors if not tensor.is_constant]
+        return bool(varying) and all(self._sizes(tensor) is not None for tensor in varying)
 
     def from_sizes(self, sizes: Iterable[int], dtype: DType, shape: Sequence[int]) -> Tensor:
         sizes, shape = list(sizes), tuple(map(int, shape))
@@ -220,11 +255,17 @@ class Lowering:
 
     def integers(self, tensor: Tensor) -> list[int]:
         """The elements of a tensor that decides a shape."""
+        require(tensor.dtype.kind in "iub", f"sizes and axes must be integers, not {tensor.dtype}")
+        require(tensor.size <= _MOST_HOST_ELEMENTS, f"{tensor.size} sizes or axes are too many")
         sizes = self._sizes(tensor)
         if sizes is not None:
             return [size if is_traced(size) else int(size) for size in sizes.reshape(-1)]
         slot, positions = self.slot(tensor), map(self.tape.literal, range(tensor.size))
         return [self.tape.integer(_item, slot, position) for position in positions]
+
+    def integer(self, tensor: Tensor) -> int:
+        require(tensor.size == 1, f"shape {describe(tensor.shape)} is given for a single number")
+        return self.integers(tensor)[0]
 
     def check(self, function: Callable[..., None], *arguments: Any) -> None:
         """Run a function that raises on bad values, before each run that could have new ones."""
@@ -245,16 +286,17 @@ class Lowering:
             raise UnsupportedError("it needs on the host a value that is computed on the GPU")
         if argument.is_whole:
             return self.tape.apply(np.ndarray.reshape, base, self.slot(argument.shape))
+        _require_host_room(argument.shape, argument)
         layout = argument.shape, argument.strides, argument.offset
         return self.tape.apply(strided, base, *map(self.slot, layout))
 
     def _sizes(self, tensor: Tensor) -> Array | None:
         """The elements of a constant or of a list of sizes, known without reading the tape."""
         sizes: Array | None = getattr(tensor.storage, "sizes", None)
-        if sizes is None:
+        if sizes is None or not tensor.has_fixed_layout:
             return self.value(tensor)
-        shape, strides = (tuple(map(int, each)) for each in (tensor.shape, tensor.strides))
-        return sizes[strided(np.arange(sizes.size), shape, strides, int(tensor.offset)).copy(), ...]
+        positions = strided(np.arange(sizes.size), tensor.shape, tensor.strides, tensor.offset)
+        return sizes[positions.copy(), ...]
 
     def _constant_key(self, argument: Any) -> Any:
         if isinstance(argument, tuple | list):
@@ -277,12 +319,4 @@ class Lowering:
             self._constants[key] = Tensor.over(storage, array.shape)
         return self._constants[key]
 
-    @staticmethod
-    def _count(shape: Sequence[int]) -> int:
-        require(all(peek(size) >= 0 for size in shape), f"shape {describe(shape)} is negative")
-        size = math.prod(shape)
-        if size > MOST_ELEMENTS:
-            raise LimitError(
-                f"shape {describe(shape)} is past the limit of {MOST_ELEMENTS} elements"
-            )
-        return size
+    _count = staticmethod(count_elements)

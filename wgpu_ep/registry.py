@@ -75,6 +75,17 @@ def operator(name: str, domain: str = "", since: int = 1) -> Callable[[_Function
     return register
 
 
+def with_attributes_of(row: Callable[..., Any], lower: _Function) -> _Function:
+    """Declare that a lowering's `**attributes` are the keyword parameters of a table row."""
+    own, theirs = (
+        inspect.signature(each, eval_str=True).parameters.values() for each in (lower, row)
+    )
+    parameters = [each for each in own if each.kind is not each.VAR_KEYWORD]
+    parameters += [each for each in theirs if each.kind is each.KEYWORD_ONLY]
+    vars(lower)["__signature__"] = inspect.Signature(parameters)
+    return lower
+
+
 def find(domain: str, name: str, opset: int) -> Operator | None:
     """The newest lowering that is not newer than the model's opset."""
     versions = [each for each in OPERATORS.get((domain, name), ()) if each.since <= opset]

@@ -112,9 +112,12 @@ class Tensor:
         return isinstance(self.storage, Constant | HostValue)
 
     @property
+    def has_fixed_layout(self) -> bool:
+        return not any(map(is_traced, (*self.shape, *self.strides, self.offset)))
+
+    @property
     def is_constant(self) -> bool:
-        layout = (*self.shape, *self.strides, self.offset)
-        return isinstance(self.storage, Constant) and not any(map(is_traced, layout))
+        return isinstance(self.storage, Constant) and self.has_fixed_layout
 
     def _runs(self) -> list[tuple[int, int]]:
         """(length, stride) of each stretch of axes that steps evenly, innermost first."""
@@ -145,6 +148,14 @@ class Tensor:
     def transposed(self, *axes: int) -> Tensor:
         shape, strides = (tuple(old[axis] for axis in axes) for old in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
+
+    def moved(self, source: int, destination: int) -> Tensor:
+        """The view with one axis at another position."""
+        axes = [axis for axis in range(self.rank) if axis != source]
+        return self.transposed(*axes[:destination], source, *axes[destination:])
+
+    def flipped(self, axis: int) -> Tensor:
+        return self.sliced(axis, self.shape[axis] - 1, self.shape[axis], -1)
 
     def sliced(self, axis: int, start: int, length: int, step: int = 1) -> Tensor:
         shape, strides = list(self.shape), list(self.strides)
