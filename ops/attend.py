@@ -229,6 +229,6 @@ def _choose_tile(
         whole = 32 * tile.own_vectors >= value_size and tile.own_vectors * own_rows <= 16
         if own_rows == 1 or not whole or tile.workgroup_bytes > target.workgroup_bytes:
             continue
-        if rows > tile.rows // 2 and lines * ceil_div(rows, tile.rows) >= _BUSY_WORKGROUPS:
+        if lines * ceil_div(rows, tile.rows) >= _BUSY_WORKGROUPS and rows > tile.rows // 2:
             break
     return tile

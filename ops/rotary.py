@@ -4,7 +4,7 @@ from typing import Literal
 
 import numpy as np
 
-from wgpu_ep.dtypes import INT64
+from wgpu_ep.dtypes import INT64, Array
 from wgpu_ep.expression import Expr, select
 from wgpu_ep.lowering import Lowering, require, require_rank, require_shape, require_type
 from wgpu_ep.ops.attend import split_heads
@@ -105,5 +105,5 @@ def microsoft_rotary_embedding(
     )
 
 
-def _count_from(first: np.ndarray, length: int) -> np.ndarray:
+def _count_from(first: Array, length: int) -> Array:
     return np.arange(length) + first.reshape(())

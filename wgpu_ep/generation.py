@@ -34,8 +34,8 @@ class Decoder:
         self.length = 0
         self.cache: list[Any] = []
 
-    def step(self, token_ids: npt.ArrayLike) -> Array:
-        """Append [batch, tokens] to the sequences, and give those tokens' logits."""
+    def feeds(self, token_ids: npt.ArrayLike) -> dict[str, Array]:
+        """What the next step takes from the host: the past too, while that is empty."""
         ids = np.atleast_2d(token_ids)
         batch, total = len(ids), self.length + ids.shape[1]
         known = {
@@ -43,22 +43,26 @@ class Decoder:
             "attention_mask": np.ones((batch, total), np.int64),
             "position_ids": np.arange(self.length, total)[None].repeat(batch, axis=0),
         }
+        for past in () if self.cache else self._pasts:
+            shape = [size if isinstance(size, int) else batch for size in past.shape]
+            known[past.name] = np.zeros((*shape[:-2], 0, shape[-1]))
+        taken = known.keys() & self._types
+        return {name: np.ascontiguousarray(known[name], self._types[name]) for name in taken}
+
+    def step(self, token_ids: npt.ArrayLike) -> Array:
+        """Append [batch, tokens] to the sequences, and give those tokens' logits."""
+        feeds = self.feeds(token_ids)
         binding = self._session.io_binding()
-        for name in known.keys() & self._types:
-            binding.bind_cpu_input(name, np.ascontiguousarray(known[name], self._types[name]))
-        for position, past in enumerate(self._pasts):
-            if self.cache:
-                binding.bind_ortvalue_input(past.name, self.cache[position])
-            else:
-                shape = [size if isinstance(size, int) else batch for size in past.shape]
-                empty = np.zeros((*shape[:-2], 0, shape[-1]), self._types[past.name])
-                binding.bind_cpu_input(past.name, empty)
+        for name, array in feeds.items():
+            binding.bind_cpu_input(name, array)
+        for past, value in zip(self._pasts, self.cache, strict=False):
+            binding.bind_ortvalue_input(past.name, value)
         binding.bind_output(self._logits, "cpu")
         for name in self._presents:
             binding.bind_output(name, self._device_type)
         self._session.run_with_iobinding(binding)
         logits, *self.cache = binding.get_outputs()
-        self.length = total
+        self.length += feeds["input_ids"].shape[1]
         return np.asarray(logits.numpy())
 
     def greedy(self, prompt: npt.ArrayLike, most: int, stop: Collection[int] = ()) -> Iterator[int]:

@@ -7,8 +7,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from wgpu_ep.passes import Pass
+from wgpu_ep.resident import Cache, Fed
 from wgpu_ep.target import Target
-from wgpu_ep.tensor import HostValue, Storage
+from wgpu_ep.tensor import Constant, Counters, HostValue, Storage
 from wgpu_ep.tracing import peek
 from wgpu_ep.wgsl import count_parts
 
@@ -27,7 +28,7 @@ def last_uses(steps: Sequence[Pass]) -> dict[Storage, int]:
         storage: position
         for position, step in enumerate(steps)
         for storage in (*step.reads, *step.writes)
-        if type(storage) in (Storage, HostValue)
+        if not isinstance(storage, Constant | Counters | Fed | Cache)
     }
 
 

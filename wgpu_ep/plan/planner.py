@@ -150,7 +150,8 @@ def _result(walker: Walker, value: ir.Value, resident: bool) -> Result:
     tensor = walker.tensor(value)
     if not (resident and isinstance(tensor.storage, Cache) and tensor is tensor.storage.view):
         tensor = walker.output(value)
-        if resident and (type(tensor.storage) is not Storage or not tensor.is_whole):
+        borrowed = tensor.is_on_host or isinstance(tensor.storage, Fed | Cache)
+        if resident and (borrowed or not tensor.is_whole):
             tensor = walker.map(tensor.dtype, tensor.shape, tensor.at())
     if tensor.is_on_host:
         return Result(tensor.dtype, None, walker.slot(tensor))
