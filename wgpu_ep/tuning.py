@@ -3,6 +3,7 @@
 import hashlib
 import importlib.metadata
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 from wgpu_ep.cache import cache_directory
@@ -21,3 +22,11 @@ def load_tuning(adapter: Adapter, kernel: str) -> dict[str, str]:
         return dict(json.loads(tuning_file(adapter, kernel).read_bytes()))
     except (OSError, TypeError, ValueError):
         return {}
+
+
+def save_tuning(adapter: Adapter, kernel: str, tiles: Mapping[str, str]) -> Path:
+    """Replace what is saved. A reader that meets half a file takes the defaults."""
+    path = tuning_file(adapter, kernel)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(dict(tiles), indent=2), encoding="utf-8")
+    return path

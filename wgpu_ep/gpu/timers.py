@@ -21,11 +21,15 @@ def submit(device: Device, commands: Any) -> None:
 
 
 class Timestamps:
-    """Times the dispatches of one run. A pass takes one pair of stamps, so each gets its own."""
+    """Times the dispatches of one run. A pass takes one pair of stamps, so each gets its own.
 
-    def __init__(self, replay: Replay) -> None:
-        self._replay, self._device = replay, replay.device
-        self._count = 2 * len(replay.plan.dispatches)
+    Each dispatch runs `repeats` times in a row. Repeating the whole plan would not do, since it
+    may overwrite its inputs.
+    """
+
+    def __init__(self, replay: Replay, repeats: int = 1) -> None:
+        self._replay, self._device, self._repeats = replay, replay.device, repeats
+        self._count = 2 * repeats * len(replay.plan.dispatches)
         self._sets = [
             self._device.handle.create_query_set(
                 type="timestamp", count=min(self._count - start, _SET_SIZE)
@@ -35,8 +39,9 @@ class Timestamps:
         self._resolved = self._device.buffer(8 * self._count, "QUERY_RESOLVE|COPY_SRC")
 
     def record(self, encoder: Any) -> None:
-        for position in range(self._count // 2):
-            which, first = divmod(2 * position, _SET_SIZE)
+        for number in range(self._count // 2):
+            position = number // self._repeats
+            which, first = divmod(2 * number, _SET_SIZE)
             writes = {
                 "query_set": self._sets[which],
                 "beginning_of_pass_write_index": first,
@@ -45,7 +50,7 @@ class Timestamps:
             self._replay.record(encoder, position, position + 1, timestamp_writes=writes)
 
     def read(self) -> Array:
-        """[dispatches, 2] starts and ends, in seconds from the first. The work must be done."""
+        """[passes, 2] starts and ends, in seconds from the first. The work must be done."""
         if not self._count:
             return np.zeros((0, 2))
         encoder = self._replay.encoder()
