@@ -4,19 +4,20 @@ For each image and group, the filters [channels out, terms] multiply the patches
 where a term is one input channel at one position of the window.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from wgpu_ep.dtypes import FLOAT16, FLOAT32, INT8, UINT8
 from wgpu_ep.expression import INDEX, Expr, Operand, select
 from wgpu_ep.lowering import Lowering, require, require_shape, require_type
-from wgpu_ep.ops.float_matmul import POSITION, START, FloatMatMul, Lines, lines_of
+from wgpu_ep.ops.float_matmul import POSITION, START, FloatMatMul, Lines, finish_gemm, lines_of
 from wgpu_ep.ops.float_tiles import choose_float_tile
 from wgpu_ep.ops.integer_matmul import integer_matmul
 from wgpu_ep.ops.quantized_matmul import requantized, with_bias
-from wgpu_ep.registry import operator
+from wgpu_ep.registry import operator, with_attributes_of
 from wgpu_ep.tensor import Shape, Tensor, coordinates, describe
 from wgpu_ep.tracing import ceil_div, derive, same
 
@@ -38,12 +39,13 @@ class _Patches:
         cls,
         x: Tensor,
         w: Tensor,
-        auto_pad: AutoPad,
-        dilations: Sequence[int],
-        group: int,
-        kernel_shape: Sequence[int],
-        pads: Sequence[int],
-        strides: Sequence[int],
+        *,
+        auto_pad: AutoPad = "NOTSET",
+        dilations: Sequence[int] = (),
+        group: int = 1,
+        kernel_shape: Sequence[int] = (),
+        pads: Sequence[int] = (),
+        strides: Sequence[int] = (),
     ) -> Self:
         require(
             x.rank == w.rank > 2
@@ -88,13 +90,8 @@ class _Patches:
     def terms(self) -> int:
         return math.prod(self.window)
 
-    def grouped(self, graph: Lowering, per_filter: Tensor, width: int) -> Tensor:
-        return graph.reshape(per_filter, (self.groups, self.result[1] // self.groups, width))
-
-    def per_channel(self, graph: Lowering, name: str, values: Tensor) -> Tensor:
-        """One value for each filter, shaped to broadcast to the result."""
-        require_shape(name, values, self.result[1:2])
-        return graph.reshape(values, (self.result[1], *[1] * (self.x.rank - 2)))
+    def grouped(self, graph: Lowering, values: Tensor, width: int) -> Tensor:
+        return graph.reshape(values, (self.groups, self.result[1] // self.groups, width))
 
     def term(self, patch: Expr, position: Expr, padding: Operand) -> Expr:
         """One term of a patch. Patches are counted through images, groups and places."""
@@ -112,23 +109,27 @@ class _Patches:
         return value
 
 
+_windowed = functools.partial(with_attributes_of, _Patches.under)
+
+
+def per_filter(graph: Lowering, name: str, values: Tensor, result: Shape) -> Tensor:
+    """One value for each filter, shaped to broadcast to the result."""
+    require_shape(name, values, result[1:2])
+    return graph.reshape(values, (result[1], *[1] * (len(result) - 2)))
+
+
 @operator("Conv")
+@_windowed
 def conv(
     graph: Lowering,
     x: Tensor,
     w: Tensor,
     b: Tensor | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Sequence[int] = (),
-    group: int = 1,
-    kernel_shape: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    **attributes: Any,
 ) -> Tensor:
     require_type("X", x, FLOAT32, FLOAT16)
     require_type("W", w, x.dtype)
-    patches = _Patches.under(x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
+    patches = _Patches.under(x, w, **attributes)
     filters = patches.grouped(graph, w, patches.terms)
     out, rows = graph.new(x.dtype, patches.result), filters.shape[1]
     step = FloatMatMul.of(
@@ -139,33 +140,25 @@ def conv(
         choose_float_tile(graph.target, rows),
     )
     graph.emit(step)
-    if b is None:
-        return out
-    require_type("B", b, x.dtype)
-    bias = patches.per_channel(graph, "B", b).broadcast(out.shape)
-    return graph.map(x.dtype, out.shape, out.at() + bias.at())
+    return out if b is None else finish_gemm(graph, out, per_filter(graph, "B", b, out.shape))
 
 
 @operator("ConvInteger", since=10)
+@_windowed
 def conv_integer(
     graph: Lowering,
     x: Tensor,
     w: Tensor,
     x_zero_point: Tensor | None = None,
     w_zero_point: Tensor | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Sequence[int] = (),
-    group: int = 1,
-    kernel_shape: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    **attributes: Any,
 ) -> Tensor:
-    patches = _Patches.under(x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
+    patches = _Patches.under(x, w, **attributes)
     return _integer_sums(graph, patches, w, x_zero_point, w_zero_point)
 
 
 @operator("QLinearConv", since=10)
+@_windowed
 def qlinear_conv(
     graph: Lowering,
     x: Tensor,
@@ -177,20 +170,14 @@ def qlinear_conv(
     y_scale: Tensor,
     y_zero_point: Tensor,
     b: Tensor | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Sequence[int] = (),
-    group: int = 1,
-    kernel_shape: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    **attributes: Any,
 ) -> Tensor:
     require_shape("x_scale", x_scale, (), (1,))
-    patches = _Patches.under(x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
+    patches = _Patches.under(x, w, **attributes)
     sums = _integer_sums(graph, patches, w, x_zero_point, w_zero_point)
-    sums = with_bias(graph, sums, b and patches.per_channel(graph, "B", b))
+    sums = with_bias(graph, sums, b and per_filter(graph, "B", b, sums.shape))
     if w_scale.size != 1:
-        w_scale = patches.per_channel(graph, "w_scale", w_scale)
+        w_scale = per_filter(graph, "w_scale", w_scale, sums.shape)
     return requantized(graph, sums, x_scale, w_scale, y_scale, y_zero_point)
 
 
@@ -204,7 +191,8 @@ def _integer_sums(
         require_shape("x_zero_point", x_zero, (), (1,))
         padding = graph.reshape(x_zero, ()).at()
     if w_zero is not None and w_zero.size != 1:
-        w_zero = patches.grouped(graph, patches.per_channel(graph, "w_zero_point", w_zero), 1)
+        require_shape("w_zero_point", w_zero, w.shape[:1])
+        w_zero = patches.grouped(graph, w_zero, 1)
     # This Map joins the one that packs the operand, so patches are written only once.
     terms = patches.terms
     value = patches.term(INDEX // terms, INDEX % terms, padding)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 
 from wgpu_ep.dtypes import FLOAT16, FLOAT32, Array
+from wgpu_ep.errors import UnsupportedError
 from wgpu_ep.expression import Argument, Expr, Parameter
 from wgpu_ep.lowering import Lowering, require, require_rank, require_type
 from wgpu_ep.ops.float_tiles import FloatTile, choose_float_tile
@@ -116,11 +117,18 @@ def gemm(
     transB: int = 0,
 ) -> Tensor:
     product = float_matmul(graph, *gemm_operands(a, b, transA, transB))
+    return finish_gemm(graph, product, c, alpha, beta)
+
+
+def finish_gemm(
+    graph: Lowering, product: Tensor, c: Tensor | None, alpha: float = 1.0, beta: float = 1.0
+) -> Tensor:
+    """alpha * product + beta * c, which fusion makes the epilogue of the product."""
     value = _scaled(product.at(), alpha)
     if c is not None and beta != 0:
-        require_type("C", c, a.dtype)
+        require_type("the bias", c, product.dtype)
         value += _scaled(c.broadcast(product.shape).at(), beta)
-    return graph.map(a.dtype, product.shape, value)
+    return graph.map(product.dtype, product.shape, value)
 
 
 def gemm_operands(a: Tensor, b: Tensor, flip_a: int, flip_b: int) -> tuple[Tensor, Tensor]:
@@ -148,12 +156,13 @@ def fused_matmul(
         return _flipped(operand) if flip and operand.rank > 1 else operand
 
     left, right = arranged(a, transA, transBatchA), arranged(b, transB, transBatchB)
-    product = float_matmul(graph, left, right)
-    return graph.map(a.dtype, product.shape, _scaled(product.at(), alpha))
+    return finish_gemm(graph, float_matmul(graph, left, right), None, alpha)
 
 
 def float_matmul(graph: Lowering, a: Tensor, b: Tensor, stage: str = "feed-forward") -> Tensor:
     """a @ b, with NumPy's rules for shapes. Either may be any view; sums are float32."""
+    if a.dtype.kind in "iu":
+        raise UnsupportedError(f"a product of {a.dtype} matrices is not supported")
     require_type("the left operand", a, FLOAT32, FLOAT16)
     require_type("the right operand", b, a.dtype)
     a, b, shape = as_matrices(a, b)

@@ -8,7 +8,15 @@ from wgpu_ep.dtypes import FLOAT16, FLOAT32, UINT8
 from wgpu_ep.errors import UnsupportedError
 from wgpu_ep.expression import INDEX, Expr, Parameter, lift
 from wgpu_ep.lowering import Lowering, require, require_shape, require_type
-from wgpu_ep.ops.float_matmul import POSITION, START, FloatMatMul, Lines, Packing, lines_of
+from wgpu_ep.ops.float_matmul import (
+    POSITION,
+    START,
+    FloatMatMul,
+    Lines,
+    Packing,
+    finish_gemm,
+    lines_of,
+)
 from wgpu_ep.ops.float_tiles import choose_float_tile
 from wgpu_ep.registry import MICROSOFT, operator
 from wgpu_ep.tensor import Tensor, describe
@@ -67,9 +75,8 @@ def matmul_nbits(
     graph.emit(step, "feed-forward")
     if bias is None:
         return out
-    require_type("bias", bias, a.dtype)
     require_shape("bias", bias, (N,))
-    return graph.map(a.dtype, out.shape, out.at() + bias.broadcast(out.shape).at())
+    return finish_gemm(graph, out, bias)
 
 
 def _cell(width: int, position: Expr = POSITION) -> Expr:
