@@ -1,7 +1,7 @@
 """Decides whether a value is right, given that its nodes were fed onnxruntime's inputs."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -44,9 +44,9 @@ class Tolerance:
 class Judge:
     """Takes the samples of one run, in order."""
 
-    def __init__(self, reference: Reference, tolerance: Tolerance) -> None:
+    def __init__(self, reference: Reference, tolerance: Tolerance, given: Iterable[str]) -> None:
         self._reference, self._tolerance = reference, tolerance
-        self._replaced: set[str] = set()
+        self._replaced = set(given)
 
     def skip(self, sample: Sample) -> None:
         self._replaced.add(sample.name)

@@ -24,7 +24,7 @@ class Reference:
         self.computed: dict[str, Array] = {}
         self.values = ChainMap(self.computed, dict(feeds), self.graph.weights)
         self.notes: list[str] = []
-        self._label, self._feeds = loaded.label, feeds
+        self._label, self.feeds = loaded.label, feeds
         self._unsigned: set[Node] = set()
         self._flatten(loaded.model.graph)
         self._compute(self.graph.nodes, self.graph.used_values())
@@ -74,7 +74,7 @@ class Reference:
     def save(self, positions: Sequence[int], output: str, folder: Path) -> None:
         """Write some nodes as a model, with their inputs and result as an ONNX test data set."""
         nodes = [self.graph.nodes[position] for position in positions]
-        constant = set(self.graph.weights) - set(self._feeds)
+        constant = set(self.graph.weights) - set(self.feeds)
         for node in self.graph.nodes:
             if constant.issuperset(node.reads):
                 constant.update(node.writes)

@@ -2,21 +2,21 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from wgpu_ep.dtypes import Array
-from wgpu_ep.errors import LimitError, UnsupportedError
+from wgpu_ep.errors import InputError, LimitError, UnsupportedError
 from wgpu_ep.feeds import FeedChecker
 from wgpu_ep.graph.load import ModelSource, load_model
-from wgpu_ep.options import PROVIDER
+from wgpu_ep.options import CPU_PROVIDER, PROVIDER
 from wgpu_ep.parity.distance import measure
 from wgpu_ep.parity.inputs import make_test_inputs
 from wgpu_ep.parity.judge import Judge, Tolerance
 from wgpu_ep.parity.noise import probes
 from wgpu_ep.parity.reference import Reference
 from wgpu_ep.parity.report import NodeCheck, NodeName, OutputCheck, Report
-from wgpu_ep.parity.stepper import Sample, Stepper
+from wgpu_ep.parity.stepper import Stepper
 from wgpu_ep.session import InferenceSession
 
 _PROBES = 8
@@ -33,87 +33,102 @@ def compare(
     rtol: float | None = None,
     atol: float | None = None,
     options: Mapping[str, Any] | None = None,
+    fallback: bool = True,
     progress: Callable[[str], None] = lambda step: None,
 ) -> Report:
     """Check every node and output of a model against onnxruntime's CPU provider.
 
     Without `inputs`, seeded ones are made at the sizes in `dims`. `options` are the provider's.
+    Without `fallback`, a node that the GPU cannot run is an error.
     """
     tolerance = Tolerance(rtol, atol)
+    if inputs is not None and dims:
+        raise InputError("give either inputs or dims, not both")
     progress("Loading the model")
     loaded = load_model(model)
     if inputs is None:
         inputs = make_test_inputs(loaded.model, dims or {}, seed)
     feeds = {v.name or "": a for v, a in FeedChecker(loaded.model.graph).check(inputs).items()}
 
-    with InferenceSession(model, providers=[(PROVIDER, options or {})]) as session:
+    def open_session(**changes: str) -> InferenceSession:
+        ours = PROVIDER, {**(options or {}), **changes}
+        return InferenceSession(model, providers=[ours, *[CPU_PROVIDER] * fallback])
+
+    with open_session() as session:
         # First, because it refuses some inputs on which onnxruntime would end the process.
         progress("Running it on the GPU")
         results = session.run(None, feeds)
         progress("Running it on onnxruntime")
         reference = Reference(loaded, feeds)
-        progress(f"Checking {len(reference.graph.nodes)} nodes")
-        judge = Judge(reference, tolerance)
-        with _samples(session, feeds, reference) as samples:
-            checks = sorted(map(judge.check, samples), key=lambda check: check.position)
+        nodes = reference.graph.nodes
+        progress(f"Checking {len(nodes)} nodes")
+        checks = _check_nodes(session, reference, tolerance, range(len(nodes)))
+    adapter, kernel = str(session.device.adapter), session.device.kernel
+    on_cpu = [b.source.name for part in session.partitions for b in part.nodes if b.refusal]
+    fused = session.options.fusion == "on"
+    del session  # with its copy of the weights
 
-    first = next((check for check in checks if not check.agrees), None)
-    fault, only_fused = first, False
-    if first and len(first.group) > 1 and session.options.fusion == "on":
+    fault, only_fused = _first_fault(checks), False
+    if fault and len(fault.group) > 1 and fused:
         progress("Narrowing the fault, with fusion off")
-        unfused = [(PROVIDER, {**(options or {}), "fusion": "off"})]
         # A model may need its rewrites to run at all. The group then stays the answer.
-        with (
-            contextlib.suppress(UnsupportedError, LimitError),
-            InferenceSession(model, providers=unfused) as plain,
-            _samples(plain, feeds, reference) as samples,
-        ):
-            narrowed = _narrow(first, samples, reference, tolerance)
-            fault, only_fused = narrowed or first, narrowed is None
+        with contextlib.suppress(UnsupportedError, LimitError), open_session(fusion="off") as plain:
+            plain.run(None, feeds)
+            narrowed = _first_fault(_check_nodes(plain, reference, tolerance, fault.group))
+            fault, only_fused = narrowed or fault, narrowed is None
 
     progress("Measuring the noise floor")
     outputs, count = _check_outputs(results, reference, tolerance, patient=fault is None)
-    nodes = reference.graph.nodes
     return Report(
         model=loaded.label,
-        adapter=str(session.device.adapter),
-        kernel=session.device.kernel,
+        adapter=adapter,
+        kernel=kernel,
         inputs={name: array.shape for name, array in feeds.items()},
         graph=[NodeName(node.proto.name, node.proto.op_type) for node in nodes],
         nodes=checks,
         outputs=outputs,
         fault=fault,
         only_fused=only_fused,
+        on_cpu=on_cpu,
         probes=count,
         notes=reference.notes,
         _save=fault and functools.partial(reference.save, fault.group, fault.value),
     )
 
 
-@contextlib.contextmanager
-def _samples(
-    session: InferenceSession, feeds: Mapping[str, Array], reference: Reference
-) -> Iterator[Iterator[Sample]]:
-    graph = session.loaded.model.graph
-    expected = {name: reference.computed[name] for name in reference.graph.used_values()}
-    with session.device.using():
-        replay, tape = session.program.prepare(FeedChecker(graph).check(feeds), graph.outputs)
-        yield Stepper(replay, tape, graph.outputs, expected).samples()
+def _check_nodes(
+    session: InferenceSession, reference: Reference, tolerance: Tolerance, positions: Container[int]
+) -> list[NodeCheck]:
+    """Judge the nodes at these positions of the graph. The session has run once."""
+    checks: dict[str, NodeCheck] = {}
+    used = reference.graph.used_values()
+    on_gpu = [part for part in session.partitions if part.provider == PROVIDER]
+    for part, program in zip(on_gpu, session.programs, strict=True):
+        named = {value.name or "": value for value in part.inputs}
+        if any(name not in reference.values for name in named):
+            raise UnsupportedError(
+                "a value that a rewrite made passes through a CPU partition, and onnxruntime "
+                "has no counterpart to it; compare with fusion off"
+            )
+        feeds = {
+            value: reference.values[name]
+            for name, value in named.items()
+            if name in reference.feeds or not value.is_initializer()
+        }
+        expected = {name: reference.computed[name] for name in used if name not in named}
+        judge = Judge(reference, tolerance, given=named)
+        with program.device.using():
+            replay, tape = program.prepare(feeds, part.outputs)
+            for sample in Stepper(replay, tape, part.outputs, expected).samples():
+                if reference.graph.producers[sample.name].position in positions:
+                    checks[sample.name] = judge.check(sample)
+                else:
+                    judge.skip(sample)
+    return [checks[name] for name in used if name in checks]
 
 
-def _narrow(
-    fused: NodeCheck, samples: Iterator[Sample], reference: Reference, tolerance: Tolerance
-) -> NodeCheck | None:
-    """The first node of a group that is wrong when it runs by itself."""
-    judge = Judge(reference, tolerance)
-    for sample in samples:
-        if reference.graph.producers[sample.name].position not in fused.group:
-            judge.skip(sample)
-        elif not (check := judge.check(sample)).agrees:
-            return check
-        elif sample.name == fused.value:
-            break
-    return None
+def _first_fault(checks: Sequence[NodeCheck]) -> NodeCheck | None:
+    return next((check for check in checks if not check.agrees), None)
 
 
 def _check_outputs(
