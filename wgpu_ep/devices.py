@@ -11,6 +11,7 @@ from wgpu_ep.errors import DeviceError, WgpuEpError
 from wgpu_ep.gpu import software
 from wgpu_ep.gpu.adapters import Adapter, is_installed, list_adapters
 from wgpu_ep.gpu.device import Device
+from wgpu_ep.gpu.process import refuse_after_fork
 from wgpu_ep.options import Options
 from wgpu_ep.probe import probe_matrix_kernel
 
@@ -22,8 +23,9 @@ _lock = threading.Lock()
 
 def open_device(options: Options) -> Device:
     key = replace(options, fusion="on")
+    refuse_after_fork()
     with _lock:
-        if key not in _open_devices:
+        if key not in _open_devices or _open_devices[key].lost:
             _open_devices[key] = _open(options)
         return _open_devices[key]
 

@@ -23,3 +23,7 @@ class LimitError(WgpuEpError):
 
 class DeviceError(WgpuEpError):
     """There is no usable adapter or kernel, or the device failed."""
+
+
+class FallbackWarning(UserWarning):
+    """Part of the work runs somewhere other than where it was asked for."""

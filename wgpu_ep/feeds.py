@@ -8,8 +8,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from wgpu_ep.dtypes import Array
+from wgpu_ep.dtypes import Array, DType
 from wgpu_ep.errors import InputError
+from wgpu_ep.resident import DeviceArray
 from wgpu_ep.tensor import describe
 
 
@@ -23,9 +24,15 @@ class NodeArg:
 
     @staticmethod
     def of(value: ir.Value) -> "NodeArg":
-        element = onnx.TensorProto.DataType.Name(value.dtype or 0).lower()
         shape = [size if isinstance(size, int) else size.value for size in value.shape or ()]
-        return NodeArg(value.name or "", f"tensor({element})", shape)
+        return NodeArg(value.name or "", _type_name(value.type), shape)
+
+
+def _type_name(declared: Any) -> str:
+    if isinstance(declared, ir.SequenceType | ir.OptionalType):
+        container = "seq" if isinstance(declared, ir.SequenceType) else "optional"
+        return f"{container}({_type_name(declared.elem_type)})"
+    return f"tensor({onnx.TensorProto.DataType.Name(declared.dtype if declared else 0).lower()})"
 
 
 class FeedChecker:
@@ -34,7 +41,7 @@ class FeedChecker:
         self.required = [value for value in graph.inputs if value.const_value is None]
         self._inputs = {value.name or "": _Input(value) for value in graph.inputs}
 
-    def check(self, feeds: Mapping[str, Any]) -> dict[ir.Value, Array]:
+    def check(self, feeds: Mapping[str, Any]) -> dict[ir.Value, Any]:
         """The feeds as arrays of the declared types, in the order of the graph's inputs."""
         if not isinstance(feeds, Mapping):
             raise InputError(f"inputs must be a dict of arrays by name, not {type(feeds).__name__}")
@@ -51,17 +58,22 @@ class FeedChecker:
 class _Input:
     def __init__(self, value: ir.Value) -> None:
         self.value = value
+        self._is_tensor = not isinstance(value.type, ir.SequenceType | ir.OptionalType)
         self._dtype = None if value.dtype is None else value.dtype.numpy()
         self._shape = None if value.shape is None else NodeArg.of(value).shape
         declared = enumerate(self._shape or ())
         self._fixed = [(axis, n) for axis, n in declared if isinstance(n, int) and n >= 0]
 
-    def convert(self, given: Any) -> Array:
+    def convert(self, given: Any) -> Any:
+        if not self._is_tensor:
+            return given  # only the CPU reads these, and onnxruntime checks them
         try:
-            array = np.asarray(given)
-        except (TypeError, ValueError) as error:
+            array = given if isinstance(given, DeviceArray) else np.asarray(given)
+        except (RuntimeError, TypeError, ValueError) as error:
             raise InputError(f"input {self.value.name!r} is not an array: {error}") from None
         if self._dtype is not None and array.dtype != self._dtype:
+            if isinstance(array, DeviceArray):
+                raise self._wrong_type(array.dtype)
             array = self._cast(array, self._dtype, typed=hasattr(given, "dtype"))
         if self._shape is not None and (
             array.ndim != len(self._shape) or any(array.shape[at] != n for at, n in self._fixed)
@@ -72,7 +84,7 @@ class _Input:
             )
         return array
 
-    def _cast(self, array: Array, dtype: np.dtype[Any], typed: bool) -> Array:
+    def _cast(self, array: Array, dtype: DType, typed: bool) -> Array:
         """Integers convert if every value survives. Python numbers have no width of their own."""
         integers = array.dtype.kind in "iub" and dtype.kind in "iub"
         floats = dtype.kind == "f" and (
@@ -80,10 +92,13 @@ class _Input:
         )
         text = dtype.kind == "O" and array.dtype.kind in "US"
         if not (integers or floats or text or (array.size == 0 and not typed)):
-            raise InputError(
-                f"input {self.value.name!r} is {array.dtype}, but the model takes {dtype}"
-            )
+            raise self._wrong_type(array.dtype)
         converted = array.astype(dtype)
         if integers and (converted != array).any():
             raise InputError(f"input {self.value.name!r} has values that do not fit {dtype}")
         return converted
+
+    def _wrong_type(self, given: DType) -> InputError:
+        return InputError(
+            f"input {self.value.name!r} is {given}, but the model takes {self._dtype}"
+        )

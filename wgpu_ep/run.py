@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from wgpu_ep.dtypes import Array
+from wgpu_ep.gpu.process import refuse_after_fork
 from wgpu_ep.graph.load import ModelSource
 from wgpu_ep.session import InferenceSession
 
@@ -40,6 +41,7 @@ def run_model(model: ModelSource, inputs: Mapping[str, Any], **options: Any) -> 
 def _load_file(model: str | os.PathLike[str], options: Mapping[str, Any]) -> _Loaded:
     path = Path(model).absolute()
     key = path, repr(options)
+    refuse_after_fork()
     with _lock:
         entry = _loaded.pop(key, None)
         if entry is None or entry.stamps != _stamps(entry.session.loaded.files):

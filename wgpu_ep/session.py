@@ -1,21 +1,49 @@
 """`InferenceSession`, with onnxruntime's interface."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from __future__ import annotations
+
+import copy
+import itertools
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 import onnx_ir as ir
 
 from wgpu_ep.devices import open_device
 from wgpu_ep.dtypes import Array
-from wgpu_ep.errors import InputError, ModelError
+from wgpu_ep.errors import InputError, ModelError, UnsupportedError, WgpuEpError
+from wgpu_ep.executor import Executor
 from wgpu_ep.feeds import FeedChecker, NodeArg
-from wgpu_ep.graph.load import ModelSource, load_model
+from wgpu_ep.gpu.device import Device
+from wgpu_ep.gpu.process import refuse_after_fork
+from wgpu_ep.graph.load import ModelSource, load_model, name_nodes
 from wgpu_ep.graph.rewrites import rewrite
-from wgpu_ep.options import CPU_PROVIDER, PROVIDER, Options
+from wgpu_ep.options import CPU_PROVIDER, PROVIDER
+from wgpu_ep.partition import Partition
 from wgpu_ep.plan.nodes import bind_nodes, require_supported
+from wgpu_ep.profiling import Profile, profile_program, write_trace
 from wgpu_ep.program import Program
+from wgpu_ep.settings import ProviderOptions, Providers, Settings, read_settings
 
-Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
+if TYPE_CHECKING:
+    from wgpu_ep.binding import IOBinding, OrtValue
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
 
 
 class InferenceSession:
@@ -26,23 +54,9 @@ class InferenceSession:
         model: ModelSource,
         sess_options: Any = None,
         providers: Providers | None = None,
-        provider_options: Sequence[Mapping[str, Any]] | Mapping[str, Any] | None = None,
+        provider_options: ProviderOptions | None = None,
     ) -> None:
-        self.options = Options.parse(_own_options(providers, provider_options))
-        self.loaded = load_model(model)
-        if self.options.fusion == "on":
-            rewrite(self.loaded.model)
-        graph = self.loaded.model.graph
-        try:
-            nodes = bind_nodes(graph, graph.opset_imports)
-        except ModelError as error:
-            raise ModelError(f"{self.loaded.label}: {error}") from None
-        require_supported(nodes, self.loaded.label)
-        self._feeds = FeedChecker(graph)
-        self._outputs = {value.name: value for value in graph.outputs}
-        self.device = open_device(self.options)
-        self.program = Program(nodes, self.device, self.options.fusion == "on")
-        self._closed = False
+        self._start(model, read_settings(sess_options, providers, provider_options))
 
     def run(
         self,
@@ -51,23 +65,102 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Array]:
         """The named outputs, or all of them for None. The arrays belong to the caller."""
-        if self._closed:
-            raise InputError(f"the session on {self.loaded.label} is closed")
-        return self.program.run(self._feeds.check(input_feed), self._select(output_names))
+        return self._run(output_names, lambda _: input_feed)
+
+    def run_resident(
+        self, inputs: Mapping[str, OrtValue], output_names: Sequence[str], on_gpu: Sequence[bool]
+    ) -> list[Any]:
+        """What an IOBinding runs. Values stay on the GPU only if the whole model runs there."""
+
+        def feeds(whole: Program | None) -> dict[str, Any]:
+            device = whole.device if whole else None
+            return {name: value.feed(device) for name, value in inputs.items()}
+
+        return self._run(output_names, feeds, on_gpu)
+
+    def io_binding(self) -> IOBinding:
+        from wgpu_ep.binding import IOBinding
+
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        iobinding.run()
 
     def get_inputs(self) -> list[NodeArg]:
-        return [NodeArg.of(value) for value in self._feeds.required]
+        return [NodeArg.of(value) for value in self.feeds.required]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        inputs = self.loaded.model.graph.inputs
+        return [NodeArg.of(value) for value in inputs if value.is_initializer()]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [NodeArg.of(value) for value in self.loaded.model.graph.outputs]
+        return copy.deepcopy(self._declared_outputs)
 
     def get_providers(self) -> list[str]:
-        return [PROVIDER]
+        """The providers that run some of the model, the GPU's first."""
+        used = {part.provider for part in self.partitions}
+        return [name for name in (PROVIDER, CPU_PROVIDER) if name in used]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        ours = asdict(self.options)
+        return {name: ours if name == PROVIDER else {} for name in self.get_providers()}
+
+    def get_modelmeta(self) -> ModelMetadata:
+        model = self.loaded.model
+        return ModelMetadata(
+            model.producer_name or "",
+            model.graph.name or "",
+            model.domain or "",
+            model.doc_string or "",
+            model.graph.doc_string or "",
+            model.model_version or 0,
+            dict(model.metadata_props),
+        )
+
+    def end_profiling(self) -> str:
+        """Stop profiling, write the runs so far as a Chrome trace, and give the file's name."""
+        if self._profiles is None:
+            return ""
+        prefix = Path(f"{self._settings.profile_prefix}_{time.strftime('%Y-%m-%d_%H-%M-%S')}_")
+        try:
+            # The random ending keeps apart sessions that stop in the same second.
+            handle, path = tempfile.mkstemp(".json", prefix.name, prefix.parent)
+            os.close(handle)
+            write_trace(self._profiles, path)
+        except OSError as error:
+            raise WgpuEpError(f"cannot write the profile in {prefix.parent}: {error}") from error
+        self._profiles = None
+        return path
+
+    def select_outputs(self, names: Sequence[str] | None) -> Sequence[ir.Value]:
+        return self._select(self._executor, names)
+
+    @property
+    def partitions(self) -> list[Partition]:
+        """Where each node runs, in order. A run can still move nodes to the CPU."""
+        return self._executor.partitions
+
+    @property
+    def programs(self) -> list[Program]:
+        """One for each partition on the GPU."""
+        return self._executor.programs
+
+    @property
+    def program(self) -> Program:
+        """The whole model on the GPU. It is an error if any node is on the CPU."""
+        executor = self._executor if self._closed else self._current()
+        if executor.whole is None:
+            require_supported(executor.nodes, self.loaded.label)
+        return executor.programs[0]
+
+    @property
+    def device(self) -> Device:
+        return open_device(self.options)
 
     def close(self) -> None:
         """Free the GPU memory now, rather than when the session is collected."""
         self._closed = True
-        self.program.close()
+        self._executor.close()
 
     def __enter__(self) -> Self:
         return self
@@ -75,29 +168,93 @@ class InferenceSession:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _select(self, names: Sequence[str] | None) -> Sequence[ir.Value]:
-        if not names:
-            return self.loaded.model.graph.outputs
-        if isinstance(names, str) or any(name not in self._outputs for name in names):
-            known = ", ".join(map(repr, self._outputs))
+    def __getstate__(self) -> tuple[ModelSource, Settings]:
+        return self._source, self._settings
+
+    def __setstate__(self, state: tuple[ModelSource, Settings]) -> None:
+        self._start(*state)
+
+    def _start(self, source: ModelSource, settings: Settings) -> None:
+        self._settings, self.options = settings, settings.options
+        self._profiles: list[Profile] | None = None if settings.profile_prefix is None else []
+        self._closed = False
+        self._lock = threading.Lock()
+        self.loaded = load_model(source)
+        self._source = self.loaded.files[0] if self.loaded.files else copy.deepcopy(source)
+        graph, label = self.loaded.model.graph, self.loaded.label
+        on_gpu = PROVIDER in settings.providers
+        try:
+            self._declared_outputs = [NodeArg.of(value) for value in graph.outputs]
+            self.feeds = FeedChecker(graph)
+            if on_gpu and self.options.fusion == "on":
+                rewrite(self.loaded.model)
+                name_nodes(graph)
+            nodes = bind_nodes(graph, graph.opset_imports)
+        except ModelError as error:
+            raise ModelError(f"{label}: {error}") from None
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            raise ModelError(f"{label} is malformed: {error}") from error
+        if not on_gpu:
+            nodes = [replace(each, refusal=each.refusal or each.source.op_type) for each in nodes]
+        elif CPU_PROVIDER not in settings.providers:
+            require_supported(nodes, label)
+        self._executor = Executor(nodes, self.loaded, settings)
+        if on_gpu:
+            self._executor.warn(stacklevel=3)
+
+    def _run(
+        self,
+        names: Sequence[str] | None,
+        given: Callable[[Program | None], Mapping[str, Any]],
+        on_gpu: Sequence[bool] = (),
+    ) -> list[Any]:
+        moved = False
+        while True:
+            executor = self._current()
+            whole = executor.whole
+            feeds, outputs = self.feeds.check(given(whole)), self._select(executor, names)
+            try:
+                if whole and self._profiles is None:
+                    return whole.run(feeds, outputs, list(itertools.compress(outputs, on_gpu)))
+                results = executor.run(feeds, outputs, self._run_partition)
+            except UnsupportedError as error:
+                if CPU_PROVIDER not in self._settings.providers:
+                    raise
+                self._replace(executor, error)
+                moved = True
+                continue
+            if moved:
+                executor.warn(stacklevel=3)
+            return results
+
+    def _select(self, executor: Executor, names: Sequence[str] | None) -> Sequence[ir.Value]:
+        named = executor.named_outputs
+        if names is None or len(names) == 0:
+            return executor.outputs
+        if isinstance(names, str) or any(name not in named for name in names):
+            known = ", ".join(map(repr, named))
             raise InputError(f"the outputs asked for are {names!r}; give a list from {known}")
-        return [self._outputs[name] for name in names]
+        return [named[name] for name in names]
 
+    def _replace(self, executor: Executor, error: UnsupportedError | None = None) -> None:
+        refuse_after_fork()
+        with self._lock:
+            if self._executor is executor:
+                nodes = executor.after_refusal(error) if error else executor.nodes
+                self._executor = Executor(nodes, self.loaded, self._settings)
 
-def _own_options(
-    providers: Providers | None,
-    provider_options: Sequence[Mapping[str, Any]] | Mapping[str, Any] | None,
-) -> Mapping[str, Any]:
-    """Our entry, from either of onnxruntime's two ways to give options, or from a bare dict."""
-    entries = [(each, {}) if isinstance(each, str) else each for each in providers or [PROVIDER]]
-    names = [name for name, _ in entries]
-    if PROVIDER not in names or set(names) - {PROVIDER, CPU_PROVIDER}:
-        raise InputError(f"providers are {names}; give {PROVIDER!r}, with or without the CPU's")
-    position = names.index(PROVIDER)
-    if not provider_options:
-        return entries[position][1]
-    if isinstance(provider_options, Mapping):
-        return provider_options
-    if len(provider_options) != len(names):
-        raise InputError("provider_options must have one dict for each provider")
-    return provider_options[position]
+    def _current(self) -> Executor:
+        if self._closed:
+            raise InputError(f"the session on {self.loaded.label} is closed")
+        if (executor := self._executor).lost:
+            self._replace(executor)
+        return self._executor
+
+    def _run_partition(
+        self, program: Program, feeds: dict[ir.Value, Any], outputs: Sequence[ir.Value]
+    ) -> list[Array]:
+        if (profiles := self._profiles) is None:
+            return program.run(feeds, outputs)
+        arrays, profile = profile_program(program, feeds, outputs)
+        profiles.append(profile)
+        return arrays

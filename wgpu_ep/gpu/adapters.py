@@ -6,12 +6,14 @@ import importlib
 import importlib.util
 import os
 import re
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 from wgpu_ep.errors import DeviceError
 from wgpu_ep.gpu import software
+from wgpu_ep.gpu.process import guard_against_fork, refuse_after_fork
 from wgpu_ep.target import MatrixShape
 
 Runtime: TypeAlias = Literal["wgpu", "dawn"]
@@ -20,6 +22,8 @@ MATRIX_FEATURES = ("chromium-experimental-subgroup-matrix", "subgroups")
 _KINDS = {"DiscreteGPU": "discrete", "IntegratedGPU": "integrated", "CPU": "software"}
 _KIND_ORDER = ("discrete", "integrated", "other", "software")
 _OLDEST_SOFTWARE_MESA = 26
+
+_discovering = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -54,15 +58,16 @@ def dawn_extras() -> Any:
 @functools.cache
 def _import(runtime: Runtime) -> Any:
     software.activate()
-    if runtime == "wgpu":
-        return importlib.import_module("wgpu")
     if not is_installed(runtime):
         raise DeviceError("the dawn runtime is missing: install wgpu-ep with its extra 'matrix'")
-    dawn_extras().set_instance_extras(
-        enable_toggles=["allow_unsafe_apis", "vulkan_enable_f16_on_nvidia"],
-        disable_toggles=["timestamp_quantization"],
-    )
-    return importlib.import_module("wgpudawn")
+    if runtime == "dawn":
+        dawn_extras().set_instance_extras(
+            enable_toggles=["allow_unsafe_apis", "vulkan_enable_f16_on_nvidia"],
+            disable_toggles=["timestamp_quantization"],
+        )
+    module = importlib.import_module("wgpudawn" if runtime == "dawn" else "wgpu")
+    guard_against_fork(module)
+    return module
 
 
 @contextlib.contextmanager
@@ -80,9 +85,12 @@ def silenced_stderr() -> Iterator[None]:
 
 def list_adapters(runtime: Runtime = "wgpu") -> list[Adapter]:
     """Best first: hardware before software, and OpenGL last. Each call gives fresh handles."""
-    module = _import(runtime)
-    with silenced_stderr():
-        handles = module.gpu.enumerate_adapters_sync()
+    refuse_after_fork()
+    # Two threads that redirect stderr at once would leave it redirected.
+    with _discovering:
+        module = _import(runtime)
+        with silenced_stderr():
+            handles = module.gpu.enumerate_adapters_sync()
     found = [_describe(runtime, handle) for handle in handles]
     adapters = [replace(each, twin=found[:at].count(each)) for at, each in enumerate(found)]
     return sorted(

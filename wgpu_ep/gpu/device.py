@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 import traceback
 from collections import OrderedDict
@@ -12,8 +11,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 from wgpu_ep.dtypes import Array
-from wgpu_ep.errors import DeviceError, WgpuEpError
+from wgpu_ep.errors import DeviceError, LimitError, WgpuEpError
 from wgpu_ep.gpu.adapters import MATRIX_FEATURES, Adapter, dawn_extras
+from wgpu_ep.gpu.process import HeldInterrupt, refuse_after_fork
 from wgpu_ep.gpu.source import numbered, render
 from wgpu_ep.options import Options
 from wgpu_ep.target import MatrixShape, Target
@@ -47,10 +47,11 @@ class Device:
     ) -> None:
         default_limits = options.limits == "default"
         self.adapter = adapter
+        self.lost = False  # for good: its sessions move to a new device
         self.compiled = 0  # misses of the pipeline cache
         self._pipelines: OrderedDict[Shader, Pipeline] = OrderedDict()
         self._lock = threading.RLock()
-        self._process = os.getpid()
+        self._interrupt = HeldInterrupt()
         offered = adapter.handle.limits
         limits = {
             name: min(default, offered[name]) if default_limits else offered[name]
@@ -68,8 +69,11 @@ class Device:
         )
         if options.tiles == "auto":
             self.target = replace(self.target, tuned=load_tuning(adapter, self.kernel))
-        with self.using():
-            self.handle = self._request(limits, default_limits)
+        try:
+            with self._interrupt:
+                self.handle = self._request(limits, default_limits)
+        except Exception as error:
+            raise DeviceError(f"cannot open {adapter}: {error}") from error
 
     def _request(self, limits: dict[str, int], default_limits: bool) -> Any:
         # Dawn needs its own lock too, because the garbage collector releases objects outside ours.
@@ -104,17 +108,28 @@ class Device:
     @contextlib.contextmanager
     def using(self) -> Iterator[None]:
         """Hold the device, and turn the runtime's exceptions into ours."""
-        if os.getpid() != self._process:
-            raise DeviceError("a GPU cannot be used after fork; start processes with 'spawn'")
-        with self._lock:
+        refuse_after_fork()
+        with self._lock, self._interrupt:
             try:
                 yield
-            except WgpuEpError:
-                raise
             except Exception as error:
+                if isinstance(error, WgpuEpError) and not isinstance(error, DeviceError):
+                    raise
                 # A memoryview that stays alive in one of Dawn's frames crashes the collector.
                 traceback.clear_frames(error.__traceback__)
+                self._check_alive()
+                if isinstance(error, DeviceError):
+                    raise
+                if isinstance(error, MemoryError):
+                    raise LimitError(f"the host is out of memory: {error}") from error
                 raise DeviceError(f"{self.adapter} failed: {error}") from error
+
+    def _check_alive(self) -> None:
+        try:
+            self.flush()
+        except Exception as error:
+            self.lost = True
+            raise DeviceError(f"{self.adapter} was lost; the next run opens it again") from error
 
     def buffer(self, size: int, usage: str = TENSOR_USAGE) -> Buffer:
         """Sizes are rounded up, so that a shader may touch the last vec4 whole."""
@@ -128,10 +143,12 @@ class Device:
 
     def flush(self) -> None:
         """Without a submit, the runtimes keep the staging memory of every write."""
-        self.handle.queue.submit([])
+        # On a lost device wgpu aborts the process in `submit`, but raises in `finish`.
+        self.handle.queue.submit([self.handle.create_command_encoder().finish()])
 
     def pipeline(self, shader: Shader) -> Pipeline:
         if shader not in self._pipelines:
+            self._interrupt.deliver()
             self._pipelines[shader] = self._compile(shader)
             self.compiled += 1
             if len(self._pipelines) > _MOST_PIPELINES:
