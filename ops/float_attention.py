@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from wgpu_ep.dtypes import FLOAT16, FLOAT32
-from wgpu_ep.expression import Parameter, select
+import numpy as np
+
+from wgpu_ep.dtypes import FLOATS
+from wgpu_ep.expression import select
 from wgpu_ep.lowering import Lowering, require, require_rank, require_shape, require_type
-from wgpu_ep.ops.attend import QUERY, attend, scaled_score, split_heads
+from wgpu_ep.ops.attend import KEY, QUERY, attend, scaled_score, split_heads
 from wgpu_ep.ops.attention_heads import continued, require_heads, score_term
 from wgpu_ep.ops.attention_mask import masked_score
 from wgpu_ep.ops.float_matmul import float_matmul
@@ -90,7 +92,7 @@ def multi_head_attention(
     scale: float = 0.0,
     mask_filter_value: float = -10000.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    require_type("query", query, FLOAT32, FLOAT16)
+    require_type("query", query, *FLOATS)
     parts = _unpacked(graph, query, key, value, num_heads)
     require_heads(*parts, heads=num_heads)
     if bias is not None:
@@ -162,10 +164,10 @@ def _attend(
         require_rank("attention_bias", attention_bias, 4)
         score += score_term(attention_bias, (batch, heads, queries, keys))
     square = causal and keys == known + queries
-    score, end = masked_score(graph, score, mask, (batch, queries, keys), causal=square, fill=fill)
+    masked, end = masked_score(graph, score, mask, (batch, queries, keys), causal=square, fill=fill)
     if causal and not square:
         # onnxruntime lets the last query see every key.
-        every = Parameter("u32", value=keys)
-        end = select(QUERY + 1 < queries, (QUERY + known + 1).apply("min({0}, {1})", every), every)
-    out = attend(graph, q, k, v, score, end_key=end)
+        visible = (QUERY + known >= KEY) | (QUERY + 1).equals(queries)
+        masked = select(visible, masked, float(np.finfo(np.float32).min))
+    out = attend(graph, q, k, v, masked, end_key=end)
     return graph.reshape(out, (batch, queries, heads * v.shape[3]))

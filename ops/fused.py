@@ -6,7 +6,7 @@ Each takes the nodes that it stands for as `plain`, and lowers those if the shap
 
 from collections.abc import Sequence
 
-from wgpu_ep.dtypes import FLOAT16, FLOAT32
+from wgpu_ep.dtypes import FLOATS
 from wgpu_ep.expression import INDEX, select
 from wgpu_ep.graph.rewrites.fused import INTERNAL
 from wgpu_ep.lowering import Lowering
@@ -21,7 +21,7 @@ from wgpu_ep.tracing import same
 def suits_kernel(*tensors: Tensor) -> bool:
     """Whether tensors are of one float type, and none is a scalar or empty."""
     dtype = tensors[0].dtype
-    return dtype in (FLOAT32, FLOAT16) and all(
+    return dtype in FLOATS and all(
         each.dtype == dtype and each.rank > 0 and each.size > 0 for each in tensors
     )
 

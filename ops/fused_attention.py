@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
-from wgpu_ep.dtypes import BOOL, FLOAT16, FLOAT32
-from wgpu_ep.expression import FLOAT_VALUE, Parameter
+from wgpu_ep.dtypes import BOOL, FLOATS, DType
+from wgpu_ep.expression import FLOAT_VALUE, Expr, Parameter
 from wgpu_ep.graph.rewrites.fused import INTERNAL
 from wgpu_ep.lowering import Lowering
 from wgpu_ep.ops.attend import attend
 from wgpu_ep.ops.attention_heads import score_term, with_heads
 from wgpu_ep.ops.control_flow import Body
+from wgpu_ep.ops.elementwise import elementwise
 from wgpu_ep.ops.fused import suits_kernel
 from wgpu_ep.plan.copies import uncopied
 from wgpu_ep.registry import operator
@@ -53,11 +55,14 @@ def fused_attention(
     pairs = (query, query_factor), (key, key_factor)
     for scaling, (side, factor) in zip(scalings, pairs, strict=True):
         if factor is not None:
+            if side.dtype not in FLOATS or factor.dtype != side.dtype:
+                return plain()[0]
             if scaling == "Mul" and side.rank < factor.rank:
                 side, factor = factor, side
-            if factor.rank > side.rank or factor.dtype != side.dtype or factor.size != 1:
-                return plain()[0]
-            score = score.apply(_STEPS[scaling], graph.reshape(factor, ()).at())
+            if factor.rank <= side.rank and factor.size == 1:
+                score = _step(scaling, score, graph.reshape(factor, ()).at())
+            else:
+                side = elementwise(graph, partial(_step, scaling), None, side, factor)
         sides.append(side)
     query, key = sides
     if key_is_transposed and key.rank > 1:
@@ -68,22 +73,28 @@ def fused_attention(
     shape = (*query.shape[:-1], key.shape[-2])
     terms = iter(rest)
     for step in steps.split():
-        code = _STEPS.get(step) or _STEPS[step.partition(":")[0]]
-        operands = [next(terms) for _ in range(code.count("{") - 1)]
-        types = [(BOOL,), (FLOAT32, FLOAT16)][2 - len(operands) :]
+        types = _operand_types(step)
+        operands = [next(terms) for _ in types]
         for each, allowed in zip(operands, types, strict=True):
             if each.dtype not in allowed or not _broadcasts(each.shape, shape):
                 return plain()[0]
-        score = score.apply(code, *(score_term(each, shape) for each in operands))
+        score = _step(step, score, *(score_term(each, shape) for each in operands))
 
-    key, value = (
-        with_heads(each.broadcast((*query.shape[:-2], *each.shape[-2:])))
-        for each in (key, value)
-    )
-    key, value = _sources(key, value)
+    query = uncopied(with_heads(query))
+    key, value = _sources(with_heads(key), with_heads(value), query.shape[0])
     unattended = 0.0 if zeroes_nan else math.nan
-    out = attend(graph, uncopied(with_heads(query)), key, value, score, unattended=unattended)
+    out = attend(graph, query, key, value, score, unattended=unattended)
     return graph.reshape(out.transposed(0, 2, 1, 3), (*shape[:-1], value.shape[3]))
+
+
+def _step(name: str, score: Expr, *operands: Expr) -> Expr:
+    return score.apply(_STEPS.get(name) or _STEPS[name.partition(":")[0]], *operands)
+
+
+def _operand_types(step: str) -> list[Sequence[DType]]:
+    if step.startswith("Where"):
+        return [(BOOL,), FLOATS]
+    return [] if step.startswith("Tanh") else [FLOATS]
 
 
 def _suits(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -101,9 +112,10 @@ def _broadcasts(shape: Shape, target: Shape) -> bool:
     return len(shape) <= len(target) and all(same(a, 1) or a == b or a == 1 for a, b in pairs)
 
 
-def _sources(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+def _sources(key: Tensor, value: Tensor, batch: int) -> list[Tensor]:
     """Keys and values from before any copy, with each repeated head once if both repeat alike."""
-    shared = uncopied(key, repeating_axis=1), uncopied(value, repeating_axis=1)
-    if same(shared[0].shape[1], shared[1].shape[1]):
-        return shared
-    return uncopied(key), uncopied(value)
+    pair = [uncopied(each, repeating_axis=1) for each in (key, value)]
+    if pair[0].shape[1] != pair[1].shape[1]:
+        pair = [uncopied(key), uncopied(value)]
+    heads = max(each.shape[1] for each in pair)
+    return [each.broadcast((batch, heads, *each.shape[2:])) for each in pair]

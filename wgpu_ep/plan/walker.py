@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from wgpu_ep.dtypes import Array, word_kind
 from wgpu_ep.errors import ModelError, UnsupportedError, WgpuEpError
-from wgpu_ep.lowering import Lowering, Source
+from wgpu_ep.lowering import Lowering, Source, count_elements
 from wgpu_ep.passes import Map
 from wgpu_ep.plan.copies import Copy
 from wgpu_ep.plan.nodes import BoundNode, Subgraph
@@ -71,7 +71,7 @@ class Walker(Lowering):
     def dense(self, tensor: Tensor) -> Tensor:
         if tensor.is_dense or tensor.is_on_host:
             return super().dense(tensor)
-        storage = Copy(tensor.dtype, self._count(tensor.shape), tensor)
+        storage = Copy(tensor.dtype, count_elements(tensor.shape), tensor)
         out = Tensor.over(storage, tensor.shape)
         self.emit(Map.into(out, tensor.at().to(word_kind(tensor.dtype))))
         return out

@@ -10,6 +10,7 @@ from wgpu_ep.graph.rewrites import (
     gelu,
     layer_norm,
     projections,
+    qdq,
     rms_norm,
     rotary,
     shared_nodes,
@@ -26,6 +27,7 @@ _REWRITES = (
     rotary.rewrite,
     projections.rewrite,
     attention.rewrite,
+    qdq.rewrite,  # last, so that attention keeps its products
 )
 
 

@@ -43,7 +43,9 @@ def _multiple(value: ir.Value | None, factor: float) -> _Match | None:
         x = operand(node, 0)
         return (x, [node]) if x and is_number(operand(node, 1), 1 / factor) else None
     node = made_by(value, "Mul")
-    return next(((x, [node]) for x, by in either_order(node) if node and is_number(by, factor)), None)
+    return next(
+        ((x, [node]) for x, by in either_order(node) if node and is_number(by, factor)), None
+    )
 
 
 def _erf_argument(value: ir.Value | None) -> _Match | None:

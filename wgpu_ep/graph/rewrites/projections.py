@@ -61,7 +61,9 @@ class _Projection:
         return (
             node.op_identifier(),
             self.input_scale,
-            frozenset(each for each in (*shared, *settings, *layouts) if each[0] not in ("N", "bias")),
+            frozenset(
+                each for each in (*shared, *settings, *layouts) if each[0] not in ("N", "bias")
+            ),
         )
 
 
@@ -110,7 +112,9 @@ def _is_quantization_of(x: ir.Value | None, value: ir.Value) -> bool:
     return array is not None and array.shape in ((), (1,))
 
 
-def _take(found: _Projection, role: int | str, value: ir.Value | None, blocked: bool = False) -> bool:
+def _take(
+    found: _Projection, role: int | str, value: ir.Value | None, blocked: bool = False
+) -> bool:
     """Note a constant that has one entry for all columns, or the same number for each."""
     if value is None or (array := constant(value)) is None:
         return False
@@ -150,7 +154,8 @@ def _merge(graph: ir.Graph, group: Sequence[_Projection]) -> None:
         for position, value in enumerate(product.inputs)
     ]
     settings = {
-        name: sum(widths) if name == "N" else each.value for name, each in product.attributes.items()
+        name: sum(widths) if name == "N" else each.value
+        for name, each in product.attributes.items()
     }
     value = add(product.op_type, *inputs, domain=product.domain, **settings)
     if first.input_scale is not None:
