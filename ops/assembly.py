@@ -183,9 +183,10 @@ def padded(
     fill, widths = graph.reshape(fill, ()), [(0, 0)] * data.rank
     for axis, margin in margins.items():
         head, tail = (0 if amount >= 0 else -amount for amount in margin)
-        require(head + tail <= data.shape[axis], f"pads remove more than all of axis {axis}")
-        data = data.sliced(axis, head, data.shape[axis] - head - tail)
-        widths[axis] = (margin[0] + head, margin[1] + tail)
+        size, kept = data.shape[axis] + sum(margin), data.shape[axis] - head - tail
+        require(size >= 0, f"pads remove more than all of axis {axis}")
+        data = data.sliced(axis, head, kept) if kept > 0 else data.sliced(axis, 0, 0)
+        widths[axis] = (margin[0] + head, margin[1] + tail) if kept > 0 else (size, 0)
     shape = [size + sum(width) for size, width in zip(data.shape, widths, strict=True)]
     if data.size == 0:
         require(mode == "constant" or count_elements(shape) == 0, "an empty input has no edge")

@@ -79,7 +79,7 @@ def least(x: Expr, y: Expr | float) -> Expr:
 
 
 def gelu(x: Expr) -> Expr:
-    return x * 0.5 * ((x * math.sqrt(0.5)).call("erf") + 1.0)
+    return x * x.call("normal_cdf")
 
 
 def tanh_gelu(x: Expr) -> Expr:

@@ -6,10 +6,10 @@ import numpy as np
 
 from wgpu_ep.dtypes import INT32, INT64, Array
 from wgpu_ep.errors import InputError
-from wgpu_ep.expression import INDEX, Expr, lift, select
+from wgpu_ep.expression import INDEX, Expr, select
 from wgpu_ep.lowering import Lowering, require, require_type, resolve_axis
 from wgpu_ep.registry import operator
-from wgpu_ep.tensor import Shape, Tensor, coordinates, dense_strides, describe
+from wgpu_ep.tensor import Shape, Tensor, coordinates, describe, row_major
 from wgpu_ep.tracing import same
 
 
@@ -74,7 +74,7 @@ def element_numbers(graph: Lowering, data: Tensor, indices: Tensor, axis: int) -
         return graph.host(_element_numbers, indices, data.shape, axis, name, shape=indices.shape)
     positions = coordinates(indices.shape)
     positions[axis] = checked_position(graph, indices, INDEX, data.shape[axis], name)
-    return graph.map(INT32, indices.shape, _row_major(positions, data.shape))
+    return graph.map(INT32, indices.shape, row_major(positions, data.shape))
 
 
 def slice_numbers(graph: Lowering, data: Tensor, indices: Tensor, batch_dims: int) -> Tensor:
@@ -94,12 +94,7 @@ def slice_numbers(graph: Lowering, data: Tensor, indices: Tensor, batch_dims: in
     positions = [position.call("min", size - 1) for position, size in batches]
     for at, size in enumerate(sizes[batch_dims:]):
         positions.append(checked_position(graph, indices, INDEX * depth + at, size, name))
-    return graph.map(INT32, shape, _row_major(positions, sizes))
-
-
-def _row_major(positions: list[Expr], shape: Shape) -> Expr:
-    terms = (at * stride for at, stride in zip(positions, dense_strides(shape), strict=True))
-    return sum(terms, lift(0, "u32"))
+    return graph.map(INT32, shape, row_major(positions, sizes))
 
 
 def _element_numbers(indices: Array, shape: Shape, axis: int, name: str) -> Array:

@@ -76,7 +76,7 @@ def _log_sum_exp(graph: Lowering, data: Tensor, axes: Sequence[int]) -> Tensor:
     shift = select(peak.at(ROW).call("abs") < math.inf, peak.at(ROW), 0)
     kept = [axis for axis in range(data.rank) if axis not in axes]
     terms = (data.transposed(*kept, *axes).at() - shift).call("precise_exp")
-    total = fold_rows(graph, "sum", terms, peak.shape, math.prod(data.shape[a] for a in axes))
+    total = fold_rows(graph, "sum", terms, peak.shape, math.prod(data.shape[at] for at in axes))
     value = total.at().call("precise_log") + peak.at()
     finite = peak.at().call("is_finite", kind="bool")
     return graph.map(data.dtype, peak.shape, select(finite, value, peak.at()))

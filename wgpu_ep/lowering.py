@@ -15,7 +15,7 @@ from wgpu_ep.expression import Checked, Expr, Parameter
 from wgpu_ep.passes import Map, Pass
 from wgpu_ep.target import Target
 from wgpu_ep.tensor import Constant, Counters, HostValue, Shape, Storage, Tensor, describe
-from wgpu_ep.tracing import Tape, is_traced, peek
+from wgpu_ep.tracing import Tape, is_traced, peek, same
 
 MOST_ELEMENTS = 2**31 - 1  # shaders index with 32 bits
 _MOST_HOST_ELEMENTS = 1 << 16  # beyond this the GPU is faster
@@ -202,7 +202,7 @@ class Lowering:
 
     def _holds_data(self, storage: Storage) -> bool:
         if isinstance(storage, HostValue):
-            return storage.slot in self.tape.volatile
+            return storage.slot in self.tape.volatile and not same(storage.size, 1)
         return storage.dtype != INT64 and storage.size > 1
 
     def host(

@@ -222,6 +222,12 @@ class Tensor:
         return word.to("bool") if self.dtype == BOOL else word
 
 
+def row_major(positions: Sequence[Expr], shape: Sequence[int]) -> Expr:
+    """The index of the element at these coordinates."""
+    terms = [at * stride for at, stride in zip(positions, dense_strides(shape), strict=True)]
+    return sum(terms[1:], terms[0]) if terms else lift(0, "u32")
+
+
 def coordinates(shape: Sequence[int], index: Expr = INDEX) -> list[Expr]:
     """The position along each axis of the element with this row-major index."""
     if any(same(size, 0) for size in shape):
