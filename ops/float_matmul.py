@@ -4,14 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
-import numpy as np
-
-from wgpu_ep.dtypes import FLOAT16, FLOAT32, Array
+from wgpu_ep.dtypes import FLOAT16, FLOAT32
 from wgpu_ep.errors import UnsupportedError
 from wgpu_ep.expression import Argument, Expr, Parameter
 from wgpu_ep.lowering import Lowering, require, require_rank, require_type
 from wgpu_ep.ops.float_tiles import FloatTile, choose_float_tile
 from wgpu_ep.ops.integer_matmul import as_matrices
+from wgpu_ep.ops.packing import pack_lines
 from wgpu_ep.passes import In, IndexFunction, RowProducer, Size, Takes
 from wgpu_ep.registry import MICROSOFT, operator
 from wgpu_ep.tensor import Shape, Tensor, broadcast_shapes
@@ -132,9 +131,8 @@ def finish_gemm(
 
 
 def gemm_operands(a: Tensor, b: Tensor, flip_a: int, flip_b: int) -> tuple[Tensor, Tensor]:
-    require_rank("A", a, 2)
     require_rank("B", b, 2)
-    return _flipped(a) if flip_a else a, _flipped(b) if flip_b else b
+    return _flipped(a, flip_a), _flipped(b, flip_b)
 
 
 @operator("FusedMatMul", MICROSOFT)
@@ -153,7 +151,7 @@ def fused_matmul(
         if rows_lead:
             require(a.rank == b.rank >= 3, "transBatch needs operands of one rank, at least 3")
             operand = operand.transposed(*range(1, operand.rank - 1), 0, -1)
-        return _flipped(operand) if flip and operand.rank > 1 else operand
+        return _flipped(operand, flip)
 
     left, right = arranged(a, transA, transBatchA), arranged(b, transB, transBatchB)
     return finish_gemm(graph, float_matmul(graph, left, right), None, alpha)
@@ -186,7 +184,7 @@ def lines_of(graph: Lowering, lines: Tensor, terms: int, batch: Shape) -> Lines:
         lines = Tensor.over(lines.storage, (*outer, terms))
     if lines.is_constant and not _is_in_quads(lines):
         padded = round_up(lines.shape[-1], 4)
-        lines = graph.host(_pack_lines, lines, padded, shape=(*outer, padded))
+        lines = graph.host(pack_lines, lines, padded, shape=(*outer, padded))
     start = lines.picked(lines.rank - 1, 0).broadcast((*batch, outer[-1])).address()
     if _is_in_quads(lines):
         return Lines(start // 4, view=lines)
@@ -199,13 +197,9 @@ def _is_in_quads(lines: Tensor) -> bool:
     return same(lines.strides[-1], 1) and all(same(each % 4, 0) for each in aligned)
 
 
-def _pack_lines(lines: Array, padded: int) -> Array:
-    packed = np.zeros((*lines.shape[:-1], padded), lines.dtype)
-    packed[..., : lines.shape[-1]] = lines
-    return packed
-
-
-def _flipped(matrices: Tensor) -> Tensor:
+def _flipped(matrices: Tensor, flip: int = 1) -> Tensor:
+    if not flip or matrices.rank < 2:
+        return matrices
     return matrices.transposed(*range(matrices.rank - 2), -1, -2)
 
 

@@ -17,10 +17,12 @@ import wgpu_ep
 
 MATMUL = node("MatMul", ["a", "b"])
 TILES = {
-    "wgpu": {1: "direct 1x64", 3: "direct 4x64", 37: "direct 16x64"},
+    "wgpu": {1: "direct 1x64", 3: "direct 4x64", 37: "direct 16x64", 70: "direct 32x64"},
     "core": {1: "vector 1x8", 7: "vector 4x8", 37: "staged 16x32", 515: "staged 64x64"},
 }
-TILES["dawn"] = TILES["wgpu"]
+# Dawn is the stricter judge of barriers, and only the hardware tiles have any.
+OPTIONS = DEVICES | {"dawn": DEVICES["dawn"] | {"tiles": "hardware"}}
+TILES["dawn"] = TILES["core"]
 on_both_tilings = pytest.mark.parametrize("name", ["wgpu", "core"])
 
 
@@ -47,7 +49,7 @@ def nbits(depth, columns, bits=4, block=32, zero_points=None, bias=False):
 
 def check_each_tile(name, family, product, constants, depth):
     model = make_model(product, {"a": floats(1, 1, depth)}, constants)
-    session = open_session(model, DEVICES[name])
+    session = open_session(model, OPTIONS[name])
     for rows, tile in TILES[name].items():
         feeds = {"a": floats(1, rows, depth)}
         assert_matches(session.run(None, feeds), reference(model, feeds))
@@ -123,6 +125,19 @@ def test_gemm_and_its_activation_are_one_pass(name, attributes, bias):
     nodes = [node("Gemm", ["a", "b", "c"], ["g"], **attributes), node("Relu", ["g"])]
     session = check(nodes, {"a": a}, {"b": b, "c": floats(*bias)}, DEVICES[name])
     assert kernels(session) == [f"float-{TILES[name][37]}"]
+
+
+def test_gemm_keeps_the_leading_axes_of_a():
+    feeds, constants = {"a": floats(2, 8, 19)}, {"b": floats(8, 6), "c": floats(6)}
+    model = make_model(node("Gemm", ["a", "b", "c"], transA=1), feeds, constants, opset=29)
+    expected = feeds["a"].swapaxes(1, 2) @ constants["b"] + constants["c"]
+    assert_matches(open_session(model, DEVICES["wgpu"]).run(None, feeds), [expected])
+
+
+def test_integer_matrices_are_refused_so_that_the_cpu_can_take_them():
+    feeds = {"a": np.ones((2, 2), np.int32), "b": np.ones((2, 2), np.int32)}
+    with pytest.raises(wgpu_ep.UnsupportedError, match="int32 matrices"):
+        open_session(make_model(MATMUL, feeds)).run(None, feeds)
 
 
 def test_fused_matmul_moves_axes():
