@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from wgpu_ep.dtypes import FLOAT16, FLOAT32, INT8, UINT8
 from wgpu_ep.expression import INDEX, Expr, Operand, select
@@ -17,11 +17,10 @@ from wgpu_ep.ops.float_matmul import POSITION, START, FloatMatMul, Lines, finish
 from wgpu_ep.ops.float_tiles import choose_float_tile
 from wgpu_ep.ops.integer_matmul import integer_matmul
 from wgpu_ep.ops.quantized_matmul import requantized, with_bias
+from wgpu_ep.ops.windows import AutoPad, Slide, slides
 from wgpu_ep.registry import operator, with_attributes_of
 from wgpu_ep.tensor import Shape, Tensor, coordinates, describe
-from wgpu_ep.tracing import ceil_div, derive, same
-
-AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
+from wgpu_ep.tracing import same
 
 
 @dataclass(frozen=True)
@@ -29,9 +28,7 @@ class _Patches:
     x: Tensor  # [images, channels, *space]
     groups: int
     window: Shape  # [channels of a group, *kernel]
-    strides: Shape
-    dilations: Shape
-    pads: list[tuple[int, int]]
+    axes: list[Slide]
     result: Shape  # [images, channels out, *places]
 
     @classmethod
@@ -55,28 +52,9 @@ class _Patches:
             f"filters {describe(w.shape)} in {group} groups do not fit X {describe(x.shape)}",
         )
         require_shape("W", w, (*w.shape[:2], *(kernel_shape or w.shape[2:])))
-        rank = x.rank - 2
-        strides, dilations = (tuple(each or [1] * rank) for each in (strides, dilations))
-        pads = pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank
-        require(
-            len(strides) == len(dilations) == rank and min(strides + dilations) > 0,
-            f"strides and dilations must each be {rank} positive numbers",
-        )
-        require(len(pads) == 2 * rank and min(pads) >= 0, f"pads must be {2 * rank} sizes")
-        margins, places = [], []
-        for axis, (size, kernel) in enumerate(zip(x.shape[2:], w.shape[2:], strict=True)):
-            stride, reach = strides[axis], (kernel - 1) * dilations[axis] + 1
-            before, after = pads[axis], pads[rank + axis]
-            if auto_pad.startswith("SAME"):
-                total = derive(max, (ceil_div(size, stride) - 1) * stride + reach - size, 0)
-                before = (total + (auto_pad == "SAME_LOWER")) // 2
-                after = total - before
-            spare = size + before + after - reach
-            require(spare >= 0, f"the window of W {describe(w.shape)} exceeds {describe(x.shape)}")
-            margins.append((before, after))
-            places.append(spare // stride + 1)
-        result = (x.shape[0], w.shape[0], *places)
-        return cls(x, group, w.shape[1:], strides, dilations, margins, result)
+        axes = slides(x.shape[2:], w.shape[2:], auto_pad, dilations, pads, strides)
+        result = (x.shape[0], w.shape[0], *(axis.places for axis in axes))
+        return cls(x, group, w.shape[1:], axes, result)
 
     @property
     def batch(self) -> Shape:
@@ -97,15 +75,11 @@ class _Patches:
         """One term of a patch. Patches are counted through images, groups and places."""
         image, group, *place = coordinates((*self.batch, *self.result[2:]), patch)
         channel, *tap = coordinates(self.window, position)
-        at = [
-            place[axis] * self.strides[axis] + tap[axis] * self.dilations[axis] - before
-            for axis, (before, _) in enumerate(self.pads)
-        ]
+        at = list(map(Slide.position, self.axes, place, tap))
         value = self.x.element(image, group * self.window[0] + channel, *at)
-        for coordinate, size, margins in zip(at, self.x.shape[2:], self.pads, strict=True):
-            if not all(same(margin, 0) for margin in margins):
-                # A coordinate before the start has wrapped around, and so fails this test too.
-                value = select(coordinate < size, value, padding)
+        for coordinate, axis in zip(at, self.axes, strict=True):
+            if not (same(axis.before, 0) and same(axis.after, 0)):
+                value = select(coordinate < axis.size, value, padding)
         return value
 
 

@@ -216,7 +216,7 @@ def test_qlinear_conv_with_a_scale_for_each_filter(name):
 
 
 @pytest.mark.parametrize(
-    ("x", "message"), [((1, 2, 8, 8), "do not fit X"), ((1, 3, 3, 8), "window of W .* exceeds")]
+    ("x", "message"), [((1, 2, 8, 8), "do not fit X"), ((1, 3, 3, 8), "window of .* exceeds")]
 )
 def test_an_image_that_does_not_fit_the_filters_is_named(x, message):
     feeds = {"x": floats(*x)}
