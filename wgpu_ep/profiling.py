@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import onnx_ir as ir
 
 from wgpu_ep.dtypes import Array
-from wgpu_ep.feeds import FeedChecker
 from wgpu_ep.gpu import timers
 from wgpu_ep.lowering import Source
 from wgpu_ep.program import Program
@@ -26,7 +25,7 @@ from wgpu_ep.program import Program
 if TYPE_CHECKING:
     from wgpu_ep.session import InferenceSession
 
-HOST_PHASES = ("plan", "upload", "record", "wait", "copy")
+_CPU_NODES = "CPU nodes"
 _OVERHEAD = "profiler"
 
 
@@ -69,10 +68,12 @@ class Profile:
         return sum(each.seconds for each in self.dispatches)
 
     def host_seconds(self) -> dict[str, float]:
-        return {
-            phase: sum(span.seconds for span in self.host if span.phase == phase)
-            for phase in HOST_PHASES
-        }
+        """By phase: plan, upload, record, wait and copy, and nodes that ran on the CPU if any."""
+        totals: dict[str, float] = defaultdict(float)
+        for span in self.host:
+            totals[span.phase] += span.seconds
+        totals.pop(_OVERHEAD, None)
+        return dict(totals)
 
     def by_stage(self) -> list[Total]:
         return self._totals(lambda each: each.stage)
@@ -80,9 +81,6 @@ class Profile:
     def by_node(self) -> list[Total]:
         """A fused dispatch goes under its first node, since its time cannot be divided."""
         return self._totals(lambda each: each.node)
-
-    def by_kernel(self) -> list[Total]:
-        return self._totals(lambda each: each.kernel)
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -108,8 +106,29 @@ class Profile:
 
 def profile_session(session: InferenceSession, feeds: Mapping[str, Any]) -> Profile:
     """Profile one call. Run the session once before, or `plan` includes compiling its shaders."""
-    graph = session.loaded.model.graph
-    return profile_program(session.program, FeedChecker(graph).check(feeds), graph.outputs)[1]
+    executor = session._current()
+    whole = Profile(str(session.device.adapter))
+    checked = session.feeds.check(feeds)
+    since = time.perf_counter()
+
+    def note_cpu_nodes() -> None:
+        if executor.whole is None:
+            whole.host.append(HostSpan(_CPU_NODES, since, time.perf_counter() - since))
+
+    def run_partition(
+        program: Program, given: dict[ir.Value, Array], outputs: Sequence[ir.Value]
+    ) -> list[Array]:
+        nonlocal since
+        note_cpu_nodes()
+        arrays, part = profile_program(program, given, outputs)
+        whole.host += part.host
+        whole.dispatches += part.dispatches
+        since = time.perf_counter()
+        return arrays
+
+    executor.run(checked, executor.outputs, run_partition)
+    note_cpu_nodes()
+    return whole
 
 
 def profile_program(

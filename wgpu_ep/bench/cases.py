@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 
 from wgpu_ep.dtypes import Array
 from wgpu_ep.errors import InputError
+from wgpu_ep.lowering import count_elements
 from wgpu_ep.registry import MICROSOFT
 
 WeightType: TypeAlias = Literal["int8", "q8", "q4", "float32"]
@@ -39,6 +40,8 @@ def matmul_case(rows: int, columns: int, depth: int, weights: WeightType = "int8
     """[rows, depth] by a constant [depth, columns]."""
     if rows * depth < 2:
         raise InputError("the left operand of a matmul needs at least two elements")
+    for shape in ((rows, depth), (depth, columns), (rows, columns)):
+        count_elements(shape)
     random = np.random.default_rng(0)
     # With both extremes present, DynamicQuantizeLinear has scale 1 and loses nothing.
     x = random.integers(-128, 128, (rows, depth), np.int8).astype(np.float32)
@@ -125,7 +128,7 @@ def attention_case(
 
 
 def _normal(seed: int, shape: tuple[int, ...]) -> Array:
-    count = min(int(np.prod(shape)), _PERIOD)
+    count = min(count_elements(shape), _PERIOD)
     return np.resize(np.random.default_rng(seed).standard_normal(count, np.float32), shape)
 
 

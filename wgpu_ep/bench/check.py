@@ -60,9 +60,11 @@ class Reference:
         except Exception as error:  # onnxruntime's errors have no base class of their own
             raise ModelError(f"onnxruntime cannot check {self._path}: {error}") from error
 
-    def check(self, actual: Sequence[Array], expected: Sequence[Array]) -> Check:
+    def check(self, actual: Sequence[Array], expected: Sequence[Array], ours: bool) -> Check:
+        """A peer may compute a float32 file in float16, as onnxruntime's WebGPU provider can."""
+        bound = self.bound if ours else max(self.bound, _HALF_BOUND)
         worst = max(measure(*pair).relative_l2 for pair in zip(actual, expected, strict=True))
-        return Check(worst <= self.bound, worst if np.isfinite(worst) else None, self.bound)
+        return Check(worst <= bound, worst if np.isfinite(worst) else None, bound)
 
     def _corrected(self) -> onnx.ModelProto:
         proto: onnx.ModelProto = ir.to_proto(self.model)
@@ -74,9 +76,8 @@ class Reference:
                 else [node]
                 for node in proto.graph.node
             ]
-            graph = onnx.GraphProto(node=[node for group in nodes for node in group])
             proto.graph.ClearField("node")
-            proto.graph.MergeFrom(graph)
+            proto.graph.node.extend(node for group in nodes for node in group)
         return proto
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from wgpu_ep import models
 from wgpu_ep.bench import native, peers
+from wgpu_ep.bench.peer_forms import peer_form
 from wgpu_ep.bench.timing import timed
 from wgpu_ep.devices import open_device
 from wgpu_ep.errors import InputError, ModelError
@@ -32,6 +33,10 @@ class Contender:
     load_ms: float | None = None
     placement: str | None = None
     failure: str | None = None  # why it could not be loaded
+
+    @property
+    def is_ours(self) -> bool:
+        return self.runtime == OURS
 
     @property
     def name(self) -> str:
@@ -127,7 +132,7 @@ def _peer_entries(
     if not peers.has_webgpu():
         raise InputError("it is missing: install wgpu-ep with its extra 'bench'")
     if form := peer.partition("-")[2]:
-        path = models.seeded(lineup.model, form, progress=progress)
+        path = peer_form(lineup.model, form, progress)
         same_as_webgpu = path in labels and (lineup.peers is None or "webgpu" in lineup.peers)
         labels = {} if same_as_webgpu else {path: form}
     opener = functools.partial(peers.open_webgpu, adapter=open_device(lineup.options).adapter)

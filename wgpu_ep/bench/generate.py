@@ -9,7 +9,7 @@ import numpy as np
 
 from wgpu_ep.bench import peers
 from wgpu_ep.bench.check import Check, Reference
-from wgpu_ep.bench.contenders import OURS, Contender, Lineup, enter, excused
+from wgpu_ep.bench.contenders import Contender, Lineup, enter, excused
 from wgpu_ep.bench.overheads import host_cost
 from wgpu_ep.bench.report import Entry, Machine
 from wgpu_ep.bench.timing import Timing, interleave, timed
@@ -100,8 +100,8 @@ def bench_generate(
         progress(f"Checking {contender.name}")
         with excused(position > 0) as failures:
             generation = _Generation(_decoder(contender), pieces)
-            path = contender.path
-            row.check = references[path].check(generation.logits(), expected(path))
+            path, logits = contender.path, generation.logits()
+            row.check = references[path].check(logits, expected(path), contender.is_ours)
             if row.check.passed:
                 generations[position] = generation
         row.failure = next(iter(failures), None)
@@ -120,7 +120,7 @@ def bench_generate(
 
 
 def _decoder(contender: Contender) -> Decoder:
-    on_gpu = contender.runtime == OURS or (
+    on_gpu = contender.is_ours or (
         contender.runtime == peers.WEBGPU and peers.attends_on_gpu(contender.session)
     )
     try:
@@ -134,7 +134,7 @@ def _step_costs(session: InferenceSession, decoder: Decoder, pieces: Sequence[Ar
     plans = session.program.plans_made
     costs = [host_cost(session.device, functools.partial(decoder.step, p)) for p in pieces[1:]]
     return StepCosts(
-        statistics.median(cost.seconds for cost in costs) * 1e3,
+        statistics.median(cost.host_seconds for cost in costs) * 1e3,
         [cost.uploaded for cost in costs],
         [cost.downloaded for cost in costs],
         session.program.plans_made - plans,

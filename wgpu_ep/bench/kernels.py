@@ -10,8 +10,7 @@ import numpy as np
 from wgpu_ep.bench.cases import OUTPUT, Case
 from wgpu_ep.bench.contenders import open_ours
 from wgpu_ep.bench.timing import TURN_SECONDS, Timing, interleave, timed
-from wgpu_ep.errors import DeviceError
-from wgpu_ep.feeds import FeedChecker
+from wgpu_ep.errors import DeviceError, LimitError
 from wgpu_ep.gpu import timers
 from wgpu_ep.options import Options
 from wgpu_ep.parity.distance import measure
@@ -23,12 +22,16 @@ _MOST_REPEATS = 50
 @dataclass(frozen=True)
 class KernelRow:
     settings: dict[str, int | str]
-    kernels: list[str]
-    digest: str
-    error: float  # relative L2 on the rows that were checked
-    timing: Timing | None = None  # None if the result is wrong
+    kernels: Sequence[str] = ()
+    digest: str | None = None
+    timing: Timing | None = None
     tops: float | None = None
     gigabytes_a_second: float | None = None
+    skipped: str | None = None  # the limit of the device that the case is past
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.timing is None and self.skipped is None
 
 
 class Trial:
@@ -46,10 +49,10 @@ class Trial:
             target = replace(program.planner.target, tuned=tuned)
             program.planner = replace(program.planner, target=target)
         (output,) = session.run([OUTPUT], case.feeds)
-        self.digest = hashlib.sha256(np.ascontiguousarray(output)).hexdigest()[:12]
+        self.digest = hashlib.sha256(np.ascontiguousarray(output).data).hexdigest()[:12]
         actual, expected = case.sample(output)
-        self.error = measure(actual.astype(expected.dtype), expected).relative_l2
-        self.is_right = self.error <= (_FLOAT_BOUND if output.dtype.kind == "f" else 0)
+        error = measure(actual.astype(expected.dtype), expected).relative_l2
+        self.is_right = error <= (_FLOAT_BOUND if output.dtype.kind == "f" else 0)
         assert program.latest is not None
         dispatches = program.latest.plan.dispatches
         self._timed = [at for at, d in enumerate(dispatches) if d.stage not in case.preparation]
@@ -58,9 +61,10 @@ class Trial:
 
     def turn(self) -> Sequence[float]:
         """Each turn learns how many repeats fit into the next."""
-        program, graph = self._session.program, self._session.loaded.model.graph
+        session = self._session
+        program, graph = session.program, session.loaded.model.graph
         with program.device.using():
-            feeds = FeedChecker(graph).check(self.case.feeds)
+            feeds = session.feeds.check(self.case.feeds)
             replay, values = program.prepare(feeds, graph.outputs)
             encoder = replay.begin(values)
             stamps = timers.Timestamps(replay, self._repeats)
@@ -72,7 +76,7 @@ class Trial:
         return list(seconds[self._timed].sum(axis=0))
 
     def row(self, timing: Timing | None) -> KernelRow:
-        row = KernelRow(self.case.settings, self.kernels, self.digest, self.error, timing)
+        row = KernelRow(self.case.settings, self.kernels, self.digest, timing)
         if timing is None or not timing.median_ms:
             return row
         return replace(
@@ -89,7 +93,11 @@ class Trial:
 
 
 def time_case(case: Case, options: Options, rounds: int) -> KernelRow:
-    with Trial(case, options) as trial:
+    try:
+        trial = Trial(case, options)
+    except LimitError as error:
+        return KernelRow(case.settings, skipped=str(error))
+    with trial:
         if not trial.is_right:
             return trial.row(None)
         return trial.row(interleave({trial: trial.turn}, rounds)[trial])

@@ -4,27 +4,20 @@ import statistics
 from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from wgpu_ep.bench.contenders import open_ours
-from wgpu_ep.bench.timing import interleave, timed
+from wgpu_ep.bench.timing import interleave
 from wgpu_ep.dtypes import Array
 from wgpu_ep.gpu.device import Device
-from wgpu_ep.gpu.meter import metered
+from wgpu_ep.gpu.meter import Traffic, metered
 from wgpu_ep.options import Options
 from wgpu_ep.run import run_model
 from wgpu_ep.session import InferenceSession
 
 _NEW_LENGTHS = 12
 _PAIRS_A_ROUND = 5
-
-
-class HostCost(NamedTuple):
-    seconds: float  # of the call, less the time that it waited for the GPU
-    uploaded: int
-    downloaded: int
 
 
 @dataclass(frozen=True)
@@ -51,10 +44,10 @@ class NewLengths:
     shaders_compiled: int
 
 
-def host_cost(device: Device, call: Callable[[], object]) -> HostCost:
+def host_cost(device: Device, call: Callable[[], object]) -> Traffic:
     with metered(device) as traffic:
-        _, seconds = timed(call)
-    return HostCost(seconds - traffic.waited, traffic.uploaded, traffic.downloaded)
+        call()
+    return traffic
 
 
 def measure_memory(path: Path, options: Options, feeds: dict[str, Array]) -> MemoryUse:
@@ -83,7 +76,8 @@ def measure_new_lengths(
     plans, shaders = program.plans_made, device.compiled
 
     def twice(feeds: dict[str, Array]) -> list[float]:
-        return [host_cost(device, lambda: session.run(None, feeds)).seconds * 1e3 for _ in range(2)]
+        costs = [host_cost(device, lambda: session.run(None, feeds)) for _ in range(2)]
+        return [cost.host_seconds * 1e3 for cost in costs]
 
     pairs = [twice(feeds_at(length)) for length in lengths]
     return NewLengths(
@@ -108,7 +102,7 @@ def measure_run_model(
         call()
 
     def turn(call: Callable[[], object]) -> Callable[[], list[float]]:
-        return lambda: [host_cost(session.device, call).seconds]
+        return lambda: [host_cost(session.device, call).host_seconds]
 
     timings = interleave({call: turn(call) for call in calls}, rounds * _PAIRS_A_ROUND)
     return timings[calls[0]].median_ms - timings[calls[1]].median_ms

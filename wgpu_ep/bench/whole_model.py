@@ -123,7 +123,7 @@ def _check(
         with excused(position > 0) as failures:
             outputs, seconds = timed(call)
             row.first_call_ms = seconds * 1e3
-            row.check = references[path].check(outputs, expected(path))
+            row.check = references[path].check(outputs, expected(path), contender.is_ours)
             if row.check.passed:
                 turns[position] = burst(call)
         row.failure = next(iter(failures), None)

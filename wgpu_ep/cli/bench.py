@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
@@ -13,7 +14,6 @@ from wgpu_ep.cli import bench_view
 from wgpu_ep.cli.bench_options import (
     AlsoOption,
     FormOption,
-    JsonOption,
     ModelArgument,
     PeersOption,
     PlotOption,
@@ -26,6 +26,7 @@ from wgpu_ep.cli.bench_options import (
     words,
 )
 from wgpu_ep.cli.common import AdapterOption, KernelOption, app, messages, progress, results
+from wgpu_ep.cli.model_options import JsonOption, refuse_overwrite
 from wgpu_ep.cli.profile_view import (
     DEFAULT_TRACE,
     ProfileOption,
@@ -86,6 +87,8 @@ def whole_model(
         wanted += itertools.product(*lists)
     if plot:
         require_drawable(plot)
+    for file in (Path(model), *lineup.also):
+        refuse_overwrite(file, trace)
     profiles: dict[str, Profile] = {}
     with progress() as step:
         report = bench_model(
@@ -169,7 +172,7 @@ def matmul(
     options, defaults = choose_device(adapter, kernel, runtime)
     types = words("--weights", weights, get_args(WeightType))
     sizes = defaults.products if shapes is None else shape_list("--shapes", shapes, "128x3072x768")
-    cases = (matmul_case(*shape[:3], weights=each) for each in types for shape in sizes)
+    cases = (matmul_case(m, n, k, each) for each in types for m, n, k in sizes)
     _sweep(cases, options, rounds or defaults.rounds, as_json)
 
 
@@ -214,10 +217,10 @@ def _sweep(cases: Iterable[Case], options: Options, rounds: int, as_json: bool) 
     machine, rows = Machine.open(options), []
     with progress() as step:
         for case in cases:
-            step("Timing " + ", ".join(f"{name} {size}" for name, size in case.settings.items()))
+            step("Timing " + " ".join(map(str, case.settings.values())))
             rows.append(time_case(case, options, rounds))
     if as_json:
         bench_view.print_json({"machine": machine, "rows": rows})
     else:
         bench_view.print_kernel_rows(results(), machine, rows)
-    raise typer.Exit(0 if all(row.timing for row in rows) else 1)
+    raise typer.Exit(1 if any(row.is_wrong for row in rows) else 0)

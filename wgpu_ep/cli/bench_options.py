@@ -36,7 +36,6 @@ RoundsOption = Annotated[
     int | None, typer.Option(min=1, help="Turns for each thing timed.", show_default="by adapter")
 ]
 RuntimeOption = Annotated[str, typer.Option(help="wgpu or dawn.")]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")]
 PlotOption = Annotated[Path | None, typer.Option(help="Draw the times to a .png, .svg or .pdf.")]
 
 

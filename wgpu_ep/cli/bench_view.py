@@ -80,9 +80,13 @@ def print_kernel_rows(console: Console, machine: Machine, rows: Sequence[KernelR
     figures = "median us", "spread", "TOPS", "GB/s"
     grid = table(*names, "kernel", *figures, "digest", numeric=(*sizes, *figures))
     for row in rows:
-        speeds = _number(row.tops, "#.4g"), _number(row.gigabytes_a_second, ",.1f")
-        digest = row.digest if row.timing else f"{row.digest} WRONG"
-        cells = ", ".join(row.kernels), *_timing(row.timing, 1e3, ",.1f"), *speeds, digest
+        speeds = (
+            _number(row.tops, ",.4f" if machine.software else ",.2f"),
+            _number(row.gigabytes_a_second, ",.2f"),
+        )
+        digest = f"{row.digest} WRONG" if row.is_wrong else row.digest or "-"
+        kernels = f"skipped: {row.skipped}" if row.skipped else ", ".join(row.kernels)
+        cells = kernels, *_timing(row.timing, 1e3, ",.1f"), *speeds, digest
         grid.add_row(*map(str, row.settings.values()), *cells)
     console.print()
     console.print(grid)

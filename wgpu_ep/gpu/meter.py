@@ -14,7 +14,7 @@ from wgpu_ep.gpu.device import Device
 class Traffic:
     uploaded: int = 0  # bytes
     downloaded: int = 0
-    waited: float = 0.0  # seconds that the host was blocked on the GPU
+    host_seconds: float = 0.0  # the time of the block, less its waits for the GPU
 
 
 @contextlib.contextmanager
@@ -24,6 +24,9 @@ def metered(device: Device) -> Iterator[Traffic]:
     The meter sees the whole process: use it while no other thread is on the GPU.
     """
     traffic = Traffic()
+    # A software GPU takes the host's own cores and can block in a submit, so wall time would count
+    # its work as the host's.
+    clock = time.thread_time if device.adapter.is_software else time.perf_counter
     with device.using():
         queue_type, buffer_type = type(device.handle.queue), type(device.buffer(16))
     write_buffer, map_sync = queue_type.write_buffer, buffer_type.map_sync
@@ -33,13 +36,15 @@ def metered(device: Device) -> Iterator[Traffic]:
         write_buffer(queue, buffer, offset, data)
 
     def timed_map(buffer: Any, mode: str, offset: int = 0, size: int | None = None) -> None:
-        start = time.perf_counter()
+        start = clock()
         map_sync(buffer, mode, offset, size)
-        traffic.waited += time.perf_counter() - start
+        traffic.host_seconds -= clock() - start
         traffic.downloaded += buffer.size - offset if size is None else size
 
     with (
         mock.patch.object(queue_type, "write_buffer", counted_write),
         mock.patch.object(buffer_type, "map_sync", timed_map),
     ):
+        began = clock()
         yield traffic
+        traffic.host_seconds += clock() - began
