@@ -63,7 +63,7 @@ class PlanSummary:
 def count_operators(graph: ir.Graph) -> list[OperatorUse]:
     """The operators of a graph as it was written, the refused ones first."""
     nodes = bind_nodes(graph.all_nodes(), graph.opset_imports)
-    counts = Counter((_title(bound.node), bound.refusal) for bound in nodes)
+    counts = Counter((_title(bound.node), bound.refusal or None) for bound in nodes)
     uses = [OperatorUse(title, count, refusal) for (title, refusal), count in counts.most_common()]
     return sorted(uses, key=lambda use: use.refusal is None)
 

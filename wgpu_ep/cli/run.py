@@ -12,6 +12,7 @@ from wgpu_ep.cli import model_options as shared
 from wgpu_ep.cli.common import AdapterOption, KernelOption, app, messages, progress, results, table
 from wgpu_ep.cli.profile_view import DEFAULT_TRACE, ProfileOption, TraceOption, report_profile
 from wgpu_ep.errors import InputError
+from wgpu_ep.parity.distance import is_numeric
 from wgpu_ep.plan.nodes import describe_refusals
 from wgpu_ep.profiling import profile_session
 from wgpu_ep.tensor import describe
@@ -75,7 +76,7 @@ def _describe(value: Any) -> tuple[str, str, str]:
 def _save(outputs: Mapping[str, Any], path: Path) -> None:
     """Not np.savez, which takes names as keywords and so cannot save an output called "file"."""
     for name, value in outputs.items():
-        if not isinstance(value, np.ndarray) or value.dtype.hasobject:
+        if not is_numeric(value):
             raise InputError(f"output {name!r} is not an array of numbers, so .npz cannot hold it")
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in outputs.items():

@@ -3,19 +3,22 @@
 import contextlib
 import functools
 from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from wgpu_ep.dtypes import Array
 from wgpu_ep.errors import InputError, LimitError, UnsupportedError
 from wgpu_ep.feeds import FeedChecker
 from wgpu_ep.graph.load import ModelSource, load_model
 from wgpu_ep.options import CPU_PROVIDER, PROVIDER
-from wgpu_ep.parity.distance import measure
+from wgpu_ep.parity.distance import is_numeric, measure
 from wgpu_ep.parity.inputs import make_test_inputs
 from wgpu_ep.parity.judge import Judge, Tolerance
 from wgpu_ep.parity.noise import probes
 from wgpu_ep.parity.reference import Reference
-from wgpu_ep.parity.report import NodeCheck, NodeName, OutputCheck, Report
+from wgpu_ep.parity.report import NodeCheck, NodeName, OutputCheck, Report, some
 from wgpu_ep.parity.stepper import Stepper
 from wgpu_ep.session import InferenceSession
 
@@ -50,12 +53,15 @@ def compare(
         inputs = make_test_inputs(loaded.model, dims or {}, seed)
     feeds = {v.name or "": a for v, a in FeedChecker(loaded.model.graph).check(inputs).items()}
 
+    if others := [name for name, feed in feeds.items() if not isinstance(feed, np.ndarray)]:
+        raise InputError(f"input {others[0]!r} is not an array, so the model cannot be compared")
+
     def open_session(**changes: str) -> InferenceSession:
         ours = PROVIDER, {**(options or {}), **changes}
         return InferenceSession(model, providers=[ours, *[CPU_PROVIDER] * fallback])
 
     with open_session() as session:
-        # First, because it refuses some inputs on which onnxruntime would end the process.
+        # First, because its errors name the input or the node that is wrong.
         progress("Running it on the GPU")
         results = session.run(None, feeds)
         progress("Running it on onnxruntime")
@@ -75,10 +81,16 @@ def compare(
         with contextlib.suppress(UnsupportedError, LimitError), open_session(fusion="off") as plain:
             plain.run(None, feeds)
             narrowed = _first_fault(_check_nodes(plain, reference, tolerance, fault.group))
-            fault, only_fused = narrowed or fault, narrowed is None
+            # The passes to look at are those of the plan that really runs.
+            fault, only_fused = replace(narrowed or fault, passes=fault.passes), narrowed is None
 
     progress("Measuring the noise floor")
     outputs, count = _check_outputs(results, reference, tolerance, patient=fault is None)
+    notes = reference.notes
+    if others := [
+        name for name in reference.graph.outputs if not is_numeric(reference.values[name])
+    ]:
+        notes = [*notes, f"Outputs that are not arrays of numbers were left out: {some(others)}"]
     return Report(
         model=loaded.label,
         adapter=adapter,
@@ -91,8 +103,8 @@ def compare(
         only_fused=only_fused,
         on_cpu=on_cpu,
         probes=count,
-        notes=reference.notes,
-        _save=fault and functools.partial(reference.save, fault.group, fault.value),
+        notes=notes,
+        _save=functools.partial(reference.save, fault.group, fault.value) if fault else None,
     )
 
 
@@ -136,10 +148,12 @@ def _check_outputs(
 ) -> tuple[list[OutputCheck], int]:
     """Also gives the number of probes that the floor was measured with."""
     graph = reference.graph
-    ours = dict(zip(graph.outputs, results, strict=True))
+    ours = {
+        n: result for n, result in zip(graph.outputs, results, strict=True) if is_numeric(result)
+    }
     theirs = {name: reference.values[name] for name in ours}
     distances = {name: measure(ours[name], theirs[name]) for name in ours}
-    operands = list(reference.values.values())
+    operands = list(filter(is_numeric, reference.values.values()))
     limits = {name: tolerance.limit(distances[name], theirs[name], operands) for name in ours}
     floors, count = dict.fromkeys(ours, 0.0), 0
     computed = [name for name in ours if name in graph.producers]

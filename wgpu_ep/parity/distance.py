@@ -57,6 +57,11 @@ class Limit:
         )
 
 
+def is_numeric(value: object) -> bool:
+    """False for the strings, sequences and maps that only nodes on the CPU can give."""
+    return isinstance(value, np.ndarray) and not value.dtype.hasobject
+
+
 def unlike(problem: str, worst: Element | None = None, differing: int = 0) -> Distance:
     return Distance(math.inf, math.inf, math.nan, differing, worst, problem)
 
@@ -95,6 +100,8 @@ def measure(actual: Array, expected: Array) -> Distance:
 
     error_norm, our_norm, their_norm = map(math.sqrt, sums[:3])
     differing = int(np.count_nonzero(unequal))
+    if differing and expected.dtype.kind != "f":
+        max_abs = max(max_abs, 1.0)  # float64 cannot tell all 64-bit integers apart
     return Distance(
         max_abs,
         error_norm / their_norm if their_norm else math.inf if error_norm else 0.0,

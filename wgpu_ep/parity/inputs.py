@@ -1,5 +1,6 @@
 """Makes seeded inputs that a model accepts, from the names and uses of its inputs."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 
@@ -8,9 +9,12 @@ import onnx_ir as ir
 
 from wgpu_ep.dtypes import Array
 from wgpu_ep.errors import InputError
+from wgpu_ep.lowering import MOST_ELEMENTS
+from wgpu_ep.tensor import describe
 
 # Each alias stands for every free axis of that meaning, whatever the model calls it.
-_DEFAULT_SIZES = {"batch": 1, "sequence": 32, "past": 0, "channels": 3, "side": 224}
+_DEFAULT_SIZES = {"batch": 1, "sequence": 32, "past": 0}
+_IMAGE_SIZES = {"channels": 3, "side": 224}
 _MEANINGS = {
     "batch": r"batch|^[bn]$",
     "total": r"total",
@@ -70,13 +74,15 @@ class Sizes:
         named = {name for value in inputs for size in value.shape or () for name in _terms(size)}
         for name, size in dims.items():
             if name not in named and name not in _DEFAULT_SIZES:
-                known = ", ".join(sorted({*named, "batch", "sequence", "past"}))
+                known = ", ".join(sorted({*named, *_DEFAULT_SIZES}))
                 raise InputError(f"the model has no dimension {name!r}; choose from {known}")
             if size < 0:
                 raise InputError(f"dimension {name!r} is {size}, but must not be negative")
         self._named = dims
+        # A model's own name for a batch or a length also sizes the masks and positions to match.
         implied = {_meaning(name): size for name, size in dims.items() if "encoder" not in name}
-        self._meant = {**_DEFAULT_SIZES, **implied}
+        self._meant = {**_DEFAULT_SIZES, **implied, **_IMAGE_SIZES}
+        self._guesses: dict[str, str] = {}  # so that one name is one size wherever it stands
         self.batch = self._meant["batch"]
         self.past = self._meant["past"] if any(map(is_past, inputs)) else 0
         self.total = self._meant.setdefault("total", self.past + self._meant["sequence"])
@@ -84,21 +90,26 @@ class Sizes:
     def shape(self, value: ir.Value) -> tuple[int, ...]:
         if value.shape is None:
             raise InputError(f"the model gives no shape for input {value.name!r}; supply it")
-        return tuple(self._size(value, axis, size) for axis, size in enumerate(value.shape))
+        shape = tuple(self._size(value, axis, size) for axis, size in enumerate(value.shape))
+        if math.prod(size or 1 for size in shape) > MOST_ELEMENTS:
+            raise InputError(
+                f"input {value.name!r} would have shape {describe(shape)}, "
+                f"which is past the limit of {MOST_ELEMENTS} elements"
+            )
+        return shape
 
     def _size(self, value: ir.Value, axis: int, size: int | ir.SymbolicDim) -> int:
         if isinstance(size, int) and size >= 0:
             return size
         guess = _meaning_by_position(value, axis)
         terms = _terms(size)
-        if not terms:
-            return self._meant[guess]
-        return sum(
-            int(term)
-            if term.isdecimal()
-            else self._named.get(term, self._meant[_meaning(term) or guess])
-            for term in terms
-        )
+        return sum(self._term(term, guess) for term in terms) if terms else self._meant[guess]
+
+    def _term(self, name: str, guess: str) -> int:
+        if name.isdecimal():
+            return int(name)
+        meaning = _meaning(name) or self._guesses.setdefault(name, guess)
+        return self._named.get(name, self._meant[meaning])
 
 
 def _terms(size: int | ir.SymbolicDim) -> list[str]:
@@ -109,7 +120,7 @@ def _terms(size: int | ir.SymbolicDim) -> list[str]:
 
 def _meaning(name: str) -> str:
     found = (meaning for meaning, mark in _MEANINGS.items() if re.search(mark, name.lower()))
-    return "side" if name == "side" else next(found, "")
+    return next(found, "")
 
 
 def _meaning_by_position(value: ir.Value, axis: int) -> str:

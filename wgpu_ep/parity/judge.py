@@ -16,6 +16,8 @@ from wgpu_ep.parity.report import NodeCheck
 from wgpu_ep.parity.stepper import Sample
 
 _FLOAT32_RTOL = 1e-5
+_NORM_RTOL = 3e-6  # an epsilon of 1e-5 in place of 1e-12 moves a row of variance 1 by only 5e-6
+_FLOAT_PRODUCTS = ("Conv", "FusedMatMul", "Gemm", "MatMul", "MatMulNBits")
 _FLOAT16_RTOL = 2e-3  # onnxruntime rounds to float16 after each node, and the GPU does not
 _TIE_WINDOW = 4 * 2.0**-23  # WGSL allows a division to be 2.5 ulp off
 _GROUP_PROBES = 16
@@ -33,11 +35,17 @@ class Tolerance:
             if value is not None and not 0 <= value < np.inf:
                 raise InputError(f"{name} is {value}, but must be finite and not negative")
 
-    def limit(self, distance: Distance, result: Array, operands: Sequence[Array]) -> Limit:
+    def limit(
+        self,
+        distance: Distance,
+        result: Array,
+        operands: Sequence[Array],
+        group: Sequence[Node] = (),
+    ) -> Limit:
         if result.dtype.kind != "f":
             return Limit()
         half = any(array.dtype == FLOAT16 for array in (result, *operands))
-        default = _FLOAT16_RTOL if half else _FLOAT32_RTOL
+        default = _FLOAT16_RTOL if half else _NORM_RTOL if _is_norm(group) else _FLOAT32_RTOL
         return Limit.of(distance, default if self.rtol is None else self.rtol, self.atol or 0.0)
 
 
@@ -59,7 +67,7 @@ class Judge:
         distance = measure(sample.actual, expected)
         distance = replace(distance, problem=sample.problem or distance.problem)
         operands = [values[name] for each in group for name in each.reads]
-        limit = self._tolerance.limit(distance, expected, operands)
+        limit = self._tolerance.limit(distance, expected, operands, group)
         agrees, ties, sensitive = limit.admits(distance), 0, False
         if not agrees and not distance.problem:
             if self._only_ties_differ(node, sample, fused=len(group) > 1):
@@ -109,3 +117,10 @@ def _rounds(group: Sequence[Node], result: Array, operands: Sequence[Array]) -> 
     """Whether floats are rounded on the way. An integer from one node must be exact."""
     has_floats = any(array.dtype.kind == "f" for array in operands)
     return result.dtype.kind == "f" or (len(group) > 1 and has_floats)
+
+
+def _is_norm(group: Sequence[Node]) -> bool:
+    """A normalization, with no long float sum of products before it to add errors of its own."""
+    operators = [node.proto.op_type for node in group]
+    last = operators[-1] if operators else ""
+    return last.endswith("Normalization") and set(operators).isdisjoint(_FLOAT_PRODUCTS)

@@ -20,6 +20,7 @@ Runner: TypeAlias = Callable[[Mapping[str, Array]], list[Array]]
 
 class Reference:
     def __init__(self, loaded: LoadedModel, feeds: Mapping[str, Array]) -> None:
+        _refuse_empty_batch(loaded.model, feeds)
         self.graph = FlatGraph(loaded.model)
         self.computed: dict[str, Array] = {}
         self.values = ChainMap(self.computed, dict(feeds), self.graph.weights)
@@ -128,3 +129,13 @@ class Reference:
         # Two Ifs may use one name for different values. The second is then checked as a whole.
         clashes = any(name in self.graph.producers or name in self.values for name in own)
         return None if clashes else branch
+
+
+def _refuse_empty_batch(model: ir.Model, feeds: Mapping[str, Array]) -> None:
+    """onnxruntime's attention kernels divide by the batch size, which ends the process."""
+    if any(node.op_type.endswith("Attention") for node in model.graph.all_nodes()):
+        for name, array in feeds.items():
+            if array.shape[:1] == (0,):
+                raise InputError(
+                    f"input {name!r} is an empty batch, on which onnxruntime cannot run attention"
+                )
