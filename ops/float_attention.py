@@ -94,7 +94,7 @@ def multi_head_attention(
 ) -> tuple[Tensor, Tensor, Tensor]:
     require_type("query", query, *FLOATS)
     parts = _unpacked(graph, query, key, value, num_heads)
-    require_heads(*parts, heads=num_heads)
+    require_heads(parts[0], parts[1], parts[2], heads=num_heads)
     if bias is not None:
         widths = [num_heads * each.shape[3] for each in parts]
         require_shape("bias", bias, (sum(widths),))

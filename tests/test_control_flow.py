@@ -62,17 +62,20 @@ def test_unsupported_node_in_a_branch_is_refused_at_load():
 
 def test_rewritten_branch_can_fall_back_to_the_cpu():
     model, feeds = with_an_unsupported_branch()
-    with pytest.warns(Warning, match="Det"):
+    with pytest.warns(wgpu_ep.FallbackWarning, match="Det"):
         session = wgpu_ep.InferenceSession(model)
     assert_matches(session.run(None, feeds), reference(model, feeds))
 
 
-def test_condition_computed_on_the_gpu_is_refused():
-    g = Sketch()
-    branch = g.branch(lambda b: b.Relu("x"))
-    g.If(g.Greater(g.ReduceSum("x"), 0.0), then_branch=branch, else_branch=branch)
+def test_condition_computed_on_the_gpu_needs_the_cpu():
+    g, feeds = Sketch(), {"x": X}
+    relu, negation = g.branch(lambda b: b.Relu("x")), g.branch(lambda b: b.Neg("x"))
+    g.If(g.Greater(g.ReduceSum("x"), 0.0), then_branch=relu, else_branch=negation)
+    model = g.model(feeds)
     with pytest.raises(wgpu_ep.UnsupportedError, match="If"):
-        open_session(g.model({"x": X})).run(None, {"x": X})
+        open_session(model).run(None, feeds)
+    with pytest.warns(wgpu_ep.FallbackWarning, match="If"):
+        assert_matches(wgpu_ep.InferenceSession(model).run(None, feeds), reference(model, feeds))
 
 
 def with_functions(**functions):

@@ -5,6 +5,7 @@ can read the original instead, and the copy is then dropped from the plan.
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 from wgpu_ep.tensor import Storage, Tensor, dense_strides
 from wgpu_ep.tracing import same
@@ -48,6 +49,6 @@ def _without_repeats(
     """The outer of two neighbouring axes that make up one, if the inner is a broadcast."""
     return [
         (outer, step)
-        for (outer, _, step), (inner, pitch, inner_step) in zip(axes, axes[1:], strict=False)
+        for (outer, _, step), (inner, pitch, inner_step) in pairwise(axes)
         if same(inner_step, 0) and same(pitch, stride) and same(outer * inner, size)
     ]

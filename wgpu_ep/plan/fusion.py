@@ -20,6 +20,7 @@ from wgpu_ep.lowering import Emitted
 from wgpu_ep.passes import FindRange, Map, Pass, Producer, Role, RowProducer
 from wgpu_ep.target import Target
 from wgpu_ep.tensor import Storage
+from wgpu_ep.tracing import same
 from wgpu_ep.wgsl import fits
 
 _CHEAP_OPERATIONS = 4  # enough for a product of scales, or a dequantization
@@ -37,12 +38,14 @@ def drop_unused(emitted: list[Emitted], outputs: Collection[Storage]) -> list[Em
 
 def fuse(emitted: list[Emitted], outputs: Collection[Storage], target: Target) -> list[Emitted]:
     passes = _Passes(emitted, outputs, target)
-    for position in passes.backwards(Map):
-        passes.inline(position, into=Map)
+    # Chains form first, or a costly one would move a cheap link at a time.
+    for recomputing in (False, True):
+        for position in passes.backwards(Map):
+            passes.inline(position, into=Map, recomputing=recomputing)
     for position in passes.backwards(RowProducer):
         passes.absorb_epilogue(position)
     for position in passes.backwards(Map):
-        passes.inline(position, into=Pass)
+        passes.inline(position, into=Pass, recomputing=True)
     for position in passes.backwards(FindRange):
         passes.publish_range(position)
     return [passes.at[position] for position in sorted(passes.at)]
@@ -50,10 +53,8 @@ def fuse(emitted: list[Emitted], outputs: Collection[Storage], target: Target) -
 
 def _is_cheap(value: Expr) -> bool:
     """Few operations on values. Arithmetic on addresses does not count."""
-    nodes = list(walk(value))
-    work = [node for node in nodes if node.operands and node.kind == "f32"]
-    costly = sum(not isinstance(node, Load) for node in work) > _CHEAP_OPERATIONS
-    return not costly and not any(isinstance(node, Checked) for node in nodes)
+    work = [node for node in walk(value) if node.operands and node.kind == "f32"]
+    return sum(not isinstance(node, Load) for node in work) <= _CHEAP_OPERATIONS
 
 
 class _Passes:
@@ -70,7 +71,7 @@ class _Passes:
             if position in self.at and isinstance(self.at[position].step, kind):
                 yield position
 
-    def inline(self, position: int, into: type[Pass]) -> None:
+    def inline(self, position: int, into: type[Pass], recomputing: bool) -> None:
         producer = self.at[position].step
         assert isinstance(producer, Map)
         storage = producer.out.storage
@@ -79,8 +80,12 @@ class _Passes:
         consumer = self.at[reader].step
         if not isinstance(consumer, into):
             return
-        if not self._reads_each_once(consumer, storage) and not _is_cheap(producer.value):
-            return
+        if not self._reads_each_once(consumer, storage):
+            affordable = _is_cheap(producer.value) or self._only_reorders(consumer, storage)
+            # A check must see each element, and none that lies outside its tensor.
+            checks = any(isinstance(node, Checked) for node in producer.nodes)
+            if checks or not (recomputing and affordable):
+                return
 
         def computed(node: Expr) -> Expr | None:
             if not isinstance(node, Load) or node.storage is not storage:
@@ -139,6 +144,12 @@ class _Passes:
     def _reads_each_once(consumer: Pass, storage: Storage) -> bool:
         loads = [load for load in consumer.loads if load.storage is storage]
         return not consumer.rereads and all(load.operands[0] is INDEX for load in loads)
+
+    @staticmethod
+    def _only_reorders(consumer: Pass, storage: Storage) -> bool:
+        """Whether a Map loads as many elements as there are, as a transposition does."""
+        loads = sum(load.storage is storage for load in consumer.loads)
+        return isinstance(consumer, Map) and loads == 1 and same(consumer.size, storage.size)
 
     def _merge(self, first: int, second: int, step: Pass, keep: int, lead: int) -> None:
         """Replace two passes by one at position `keep`, in the stage of the one at `lead`."""

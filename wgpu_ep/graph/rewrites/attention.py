@@ -52,7 +52,8 @@ def rewrite(graph: ir.Graph) -> None:
         if not tail or scores is None:
             continue
         product, steps = scores
-        operands, scalings = [], []
+        operands: list[ir.Value | None] = []
+        scalings: list[ir.Node | None] = []
         for value in product.inputs:
             scaling = made_by(value, "Mul", "Div")
             if scaling and len(scaling.inputs) == 2 and is_enclosed([scaling], product):

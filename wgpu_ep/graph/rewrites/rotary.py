@@ -23,7 +23,7 @@ def rewrite(graph: ir.Graph) -> None:
             continue
         front, back = operand(concat, 1), operand(negation, 0)
         cuts = [made_by(part, "Slice", "Split") for part in (front, back)]
-        x, again = (cut and operand(cut, 0) for cut in cuts)
+        x, again = (operand(cut, 0) if cut else None for cut in cuts)
         turned = sole_reader(concat.outputs[0], "Mul")
         if x is None or again is not x or turned is None:
             continue
