@@ -67,6 +67,7 @@ class Attend(Producer):
     first_key: BoundFunction
     end_key: BoundFunction
     unattended: Real  # the result for a query that gives no key any weight
+    zeroes_nan: bool  # and for one whose weights are NaN
 
     batches: Size
     kv_heads: Size
@@ -115,6 +116,7 @@ class MergeSplits(Producer):
     lines: Size
     splits: Size
     unattended: Real
+    zeroes_nan: bool
     value_size: int
 
     def views(self) -> dict[str, str]:
@@ -146,6 +148,7 @@ def attend(
     first_key: Expr | None = None,
     end_key: Expr | None = None,
     unattended: float = math.nan,
+    zeroes_nan: bool = False,
 ) -> Tensor:
     """softmax(score(Q.K)) V for [batch, heads, length, size] views of any strides.
 
@@ -176,6 +179,7 @@ def attend(
         first_key=lift(0, "u32") if first_key is None else first_key,
         end_key=Parameter("u32", value=key.shape[2]) if end_key is None else end_key,
         unattended=unattended,
+        zeroes_nan=zeroes_nan,
         batches=batch,
         kv_heads=kv_heads,
         rows=rows,
@@ -204,6 +208,7 @@ def attend(
         lines=batch * queries * heads,
         splits=splits,
         unattended=unattended,
+        zeroes_nan=zeroes_nan,
         value_size=value_size,
     )
     graph.emit(merge, "attend")

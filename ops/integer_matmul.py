@@ -16,6 +16,7 @@ from wgpu_ep.dtypes import INT8, INT32, UINT8, Array
 from wgpu_ep.expression import COLUMN, INDEX, INTEGER_VALUE, ROW, Expr, Parameter, lift, select
 from wgpu_ep.lowering import Lowering, require, require_type
 from wgpu_ep.ops.matmul_tiles import Tile, choose_tile
+from wgpu_ep.ops.packing import pack_lines
 from wgpu_ep.passes import In, IndexFunction, Out, Pass, RowProducer, Size, Takes
 from wgpu_ep.registry import operator
 from wgpu_ep.tensor import Shape, Storage, Tensor, broadcast_shapes, describe
@@ -179,14 +180,7 @@ def _bias(operand: Tensor) -> int:
 
 
 def _pack_signed(lines: Array, padded: int) -> Array:
-    packed = np.zeros((*lines.shape[:-1], padded), np.int8)
-    depth = lines.shape[-1]
-    signed = (lines ^ 0x80).view(np.int8) if lines.dtype == UINT8 else lines
-    # A transposing copy is several times faster in blocks that stay in the cache.
-    for start in range(0, depth, 64):
-        stop = min(start + 64, depth)
-        packed[..., start:stop] = signed[..., start:stop]
-    return packed
+    return pack_lines((lines ^ 0x80).view(np.int8) if lines.dtype == UINT8 else lines, padded)
 
 
 def _sum_lines(packed: Array) -> Array:
