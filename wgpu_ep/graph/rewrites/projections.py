@@ -99,7 +99,11 @@ def _projection(node: ir.Node) -> _Projection | None:
     if is_op(node, "MatMulInteger") and not _take_scale(found):
         return None
     add = sole_reader(found.last.outputs[0], "Add")
-    if add and _take(found, "bias", other_operand(add, found.last.outputs[0])):
+    if (
+        add
+        and not add.attributes
+        and _take(found, "bias", other_operand(add, found.last.outputs[0]))
+    ):
         found.last = add
     return found if sole_reader(found.last.outputs[0], "Reshape") else None
 
