@@ -8,7 +8,7 @@ import numpy as np
 
 from wgpu_ep.dtypes import BOOL, FLOATS, NUMBERS, DType
 from wgpu_ep.expression import Expr, select
-from wgpu_ep.lowering import Lowering, require, require_shape, require_type
+from wgpu_ep.lowering import Lowering, require, require_shape, require_support, require_type
 from wgpu_ep.ops.elementwise import elementwise, gelu, greatest, is_nan, least, tanh_gelu
 from wgpu_ep.registry import MICROSOFT, operator, with_attributes_of
 from wgpu_ep.tensor import Tensor
@@ -28,7 +28,7 @@ def _row(
 
     def lower(graph: Lowering, x: Tensor, **attributes: Any) -> Tensor:
         if x.dtype != np.float64:
-            require_type("the input", x, *takes)
+            require_support(x, *takes)
         return elementwise(graph, lambda value: function(value, **attributes), host, x, dtype=gives)
 
     operator(name, domain, since)(with_attributes_of(function, lower))
@@ -134,7 +134,7 @@ _gated("GeGLU", _gelu, 29)
 
 @operator("PRelu", since=7)
 def prelu(graph: Lowering, x: Tensor, slope: Tensor) -> Tensor:
-    require_type("the input", x, *FLOATS)
+    require_support(x, *FLOATS)
     require_type("slope", slope, x.dtype)
     return elementwise(graph, lambda v, s: _below_zero(v, v * s), None, x, slope.broadcast(x.shape))
 

@@ -71,7 +71,7 @@ def _divide(x: Expr, y: Expr) -> Expr:
     return x.call("exact_quotient", y) if x.kind == "f32" else x // y
 
 
-def _divide_arrays(a: Array, b: Array) -> Any:
+def divide_arrays(a: Any, b: Any) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
@@ -113,7 +113,7 @@ def _ordered(compare: Callable[[Any, Any], Any]) -> Row:
 
 ADD = Row(python.add, np.add, python.add, grows=True)
 MULTIPLY = Row(python.mul, np.multiply, python.mul, grows=True)
-DIVIDE = Row(_divide, _divide_arrays, _divide_sizes, grows=True, divides=True)
+DIVIDE = Row(_divide, divide_arrays, _divide_sizes, grows=True, divides=True)
 MAXIMUM = Row(greatest, np.maximum, functools.partial(derive, max))
 MINIMUM = Row(least, np.minimum, functools.partial(derive, min))
 _REMAINDER = Row(_remainder, np.fmod, divides=True)

@@ -99,7 +99,7 @@ def slice_numbers(graph: Lowering, data: Tensor, indices: Tensor, batch_dims: in
 
 def _element_numbers(indices: Array, shape: Shape, axis: int, name: str) -> Array:
     _check_indices(indices, shape[axis], True, name)
-    positions = list(np.indices(indices.shape, sparse=True))
+    positions: list[Array] = list(np.indices(indices.shape, sparse=True))
     positions[axis] = indices
     return _ravel(positions, shape, indices.shape)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from wgpu_ep.dtypes import FLOATS, INT8, INT64, UINT8, word_dtype
+from wgpu_ep.errors import UnsupportedError
 from wgpu_ep.expression import COLUMN, ROW, Expr, lift, select
 from wgpu_ep.lowering import Lowering, require, require_type
 from wgpu_ep.ops.elementwise import is_nan
@@ -48,15 +49,14 @@ class _Windows:
         term = select(self.inside, term, neutral(fold, word_dtype(term.kind)))
         return fold_rows(self.graph, fold, term, self.shape, self.taps)
 
-    def count(self, with_padding: bool) -> Expr:
-        """How many taps of the window at INDEX count."""
+    def count_inside(self) -> Expr:
+        """How many taps of the window at INDEX miss the padding."""
         total = lift(1, "i32")
         for axis, place in zip(self.axes, coordinates(self.shape)[2:], strict=True):
-            start = (place * axis.stride).to("i32") - (0 if with_padding else axis.before)
-            end = axis.size + (axis.before + axis.after if with_padding else 0)
+            start = (place * axis.stride).to("i32") - axis.before
             low, high = (
                 ((lift(edge, "i32") - start).call("max", 0) + (axis.dilation - 1)) // axis.dilation
-                for edge in (0, end)
+                for edge in (0, axis.size)
             )
             total *= (high.call("min", axis.kernel) - low).call("max", 0)
         return total.to("f32")
@@ -92,8 +92,12 @@ def average_pool(
 ) -> Tensor:
     require_type("the input", x, *FLOATS)
     windows = _Windows(graph, x, **window)
+    if count_include_pad and any(axis.overhangs for axis in windows.axes):
+        # ONNX's reference counts the taps beyond the padding, and onnxruntime does not.
+        raise UnsupportedError("count_include_pad is ambiguous for a window that passes the pads")
     total = windows.fold("sum", windows.element)
-    return graph.map(x.dtype, total.shape, total.at() / windows.count(bool(count_include_pad)))
+    count = windows.taps if count_include_pad else windows.count_inside()
+    return graph.map(x.dtype, total.shape, total.at() / count)
 
 
 def _power(x: Expr, p: int) -> Expr:

@@ -9,7 +9,8 @@ import numpy as np
 
 from wgpu_ep.dtypes import BOOL, FLOATS, INT64, NUMBERS, Array, DType, word_kind
 from wgpu_ep.expression import COLUMN, ROW, Expr, lift, select
-from wgpu_ep.lowering import Lowering, require, require_type, resolve_axis
+from wgpu_ep.lowering import Lowering, require, require_support, require_type, resolve_axis
+from wgpu_ep.ops.arithmetic import divide_arrays
 from wgpu_ep.ops.elementwise import is_nan, is_wide, typed, unwrapped, wrapped
 from wgpu_ep.ops.folds import Fold, fold_rows, neutral, scan_rows
 from wgpu_ep.registry import operator
@@ -49,7 +50,7 @@ class Reduction:
 
     def __call__(self, graph: Lowering, data: Tensor, axes: Sequence[int]) -> Tensor:
         """The result lacks the axes."""
-        require_type("the input", data, *self.takes)
+        require_support(data, *self.takes)
         dtype, kept = data.dtype, [axis for axis in range(data.rank) if axis not in axes]
         shape = tuple(data.shape[axis] for axis in kept)
         columns = math.prod(data.shape[axis] for axis in axes)
@@ -71,7 +72,7 @@ class Reduction:
 
 
 def _log_sum_exp(graph: Lowering, data: Tensor, axes: Sequence[int]) -> Tensor:
-    require_type("the input", data, *FLOATS)
+    require_support(data, *FLOATS)
     peak = MAX(graph, data, axes)
     shift = select(peak.at(ROW).call("abs") < math.inf, peak.at(ROW), 0)
     kept = [axis for axis in range(data.rank) if axis not in axes]
@@ -87,9 +88,8 @@ def _extreme(array: Array, axes: Shape, fold: Fold) -> Any:
 
 
 def _mean(array: Array, axes: Shape) -> Any:
-    return (
-        np.mean(array, axes, np.float64) if array.size else np.sum(array, axes) * np.float32("nan")
-    )
+    total = np.sum(array, axes, np.float64 if array.dtype.kind == "f" else None)
+    return divide_arrays(total, total.dtype.type(math.prod(array.shape[axis] for axis in axes)))
 
 
 def _square(x: Expr) -> Expr:

@@ -40,7 +40,7 @@ class _Sampling:
         shift = old / 2 * (1 - new / (old * scale)) if name == "half_pixel_symmetric" else 0
         return (at + 0.5) / scale - 0.5 + shift
 
-    def nearest(self, centers: Array) -> Array:
+    def nearest(self, centers: Array) -> Any:
         name = self.nearest_mode
         if name in ("floor", "round_prefer_ceil"):
             return np.floor(centers + (0 if name == "floor" else 0.5))

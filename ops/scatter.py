@@ -12,6 +12,7 @@ from wgpu_ep.lowering import (
     MOST_ELEMENTS,
     Lowering,
     require_shape,
+    require_support,
     require_type,
 )
 from wgpu_ep.ops.folds import Fold, fold_rows, neutral
@@ -85,7 +86,7 @@ def _scatter(
         update = updates.at(which.call("max", 0).to("u32") * inner + within)
         return graph.map(data.dtype, data.shape, select(which >= 0, update, data.at()))
 
-    require_type("the input", data, *NUMBERS)
+    require_support(data, *NUMBERS)
     fold, (target, within) = _FOLDS[reduction], coordinates((slices, inner), ROW)
     if targets.is_on_host:
         columns = graph.integer(graph.host(_most_repeats, targets, shape=()))

@@ -20,6 +20,12 @@ class Slide(NamedTuple):
     after: int
     places: int
 
+    @property
+    def overhangs(self) -> bool:
+        """Whether ceil_mode has let the last window run past the padding."""
+        last = (self.places - 1) * self.stride + (self.kernel - 1) * self.dilation
+        return last >= self.before + self.size + self.after
+
     def position(self, place: Expr, tap: Expr) -> Expr:
         """One that is before the start wraps around, so `position < size` tests both ends."""
         return place * self.stride + tap * self.dilation + -self.before

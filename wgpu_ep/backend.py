@@ -83,12 +83,12 @@ class Backend(base.Backend):
     ) -> tuple[Any, ...]:
         """`opset_version` is the version of the node's domain, by default the newest."""
         version = kwargs.pop("opset_version", onnx.defs.onnx_opset_version())
-        declared = (
+        given, results = (
             [onnx.ValueInfoProto(name=name) for name in dict.fromkeys(names) if name]
             for names in (node.input, node.output)
         )
         model = onnx.helper.make_model(
-            onnx.helper.make_graph([node], node.op_type, *declared),
+            onnx.helper.make_graph([node], node.op_type, given, results),
             opset_imports=[onnx.helper.make_opsetid(node.domain, version)],
         )
         return cls.run_model(model, inputs, device, **kwargs)

@@ -26,7 +26,7 @@ _WORDS: dict[DType, Kind] = {
     **{np.dtype(f"int{bits}"): "i32" for bits in (8, 16, 32, 64)},
     **{np.dtype(f"uint{bits}"): "u32" for bits in (8, 16, 32, 64)},
 }
-FLOATS = FLOAT32, FLOAT16
+FLOATS: tuple[DType, ...] = FLOAT32, FLOAT16
 INTEGERS = tuple(dtype for dtype in _WORDS if dtype.kind in "iu")
 NUMBERS = (*FLOATS, *INTEGERS)
 _NUMPY_WORDS: dict[Kind, DType] = {"f32": FLOAT32, "i32": INT32, "u32": UINT32}

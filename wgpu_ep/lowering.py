@@ -55,6 +55,13 @@ def require_type(name: str, tensor: Tensor, *dtypes: DType) -> None:
     require(tensor.dtype in dtypes, f"{name} is {tensor.dtype}, but must be {allowed}")
 
 
+def require_support(tensor: Tensor, *dtypes: DType) -> None:
+    """For a type that ONNX may allow, so that the node can still run on the CPU."""
+    if tensor.dtype not in dtypes:
+        word_kind(tensor.dtype)
+        raise UnsupportedError(f"it is not implemented for {tensor.dtype}")
+
+
 def require_shape(name: str, tensor: Tensor, *shapes: Shape) -> None:
     if not any(len(shape) == tensor.rank and shape == tensor.shape for shape in shapes):
         allowed = " or ".join(map(describe, shapes))

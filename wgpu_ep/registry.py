@@ -55,13 +55,19 @@ class Operator:
             for position in range(len(self._inputs), len(given)):
                 if given[position]:
                     yield f"input {position}"
+        accepted = self.accepted_attributes()
         for name, value in attributes.items():
-            if name not in self._attributes:
+            if name not in accepted:
                 yield f"attribute {name}"
-                continue
-            annotation = self._attributes[name].annotation
-            if get_origin(annotation) is Literal and value not in get_args(annotation):
+            elif accepted[name] and value not in accepted[name]:
                 yield f"{name}={value!r}"
+
+    def accepted_attributes(self) -> dict[str, tuple[Any, ...]]:
+        """Each attribute's allowed values, or () where any will do."""
+        return {
+            name: get_args(each.annotation) if get_origin(each.annotation) is Literal else ()
+            for name, each in self._attributes.items()
+        }
 
 
 OPERATORS: dict[tuple[str, str], list[Operator]] = {}
