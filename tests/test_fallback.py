@@ -171,13 +171,35 @@ def test_a_rewritten_pattern_goes_to_the_cpu_as_it_was_written():
         node("Mul", ["normal", "scale"], ["scaled"]),
         node("Add", ["scaled", "scale"]),
     ]
-    feeds = {"x": X["x"].astype(np.float64)}
-    model = make_model(nodes, feeds, {"two": 2.0, "epsilon": 1e-5, "scale": np.arange(3.0)})
+    constants = {"two": np.float32(2), "epsilon": np.float32(1e-5), "scale": np.float32([1, 2, 3])}
+    branches = {
+        "then_branch": make_model(nodes, {}, constants).graph,
+        "else_branch": make_model(node("Neg", ["x"]), {}).graph,
+    }
+    choice = [
+        node("ReduceMax", ["x"], ["most"], keepdims=0),
+        node("Greater", ["most", "zero"], ["positive"]),
+        node("If", ["positive"], ["z"], **branches),
+    ]
+    model = make_model(choice, X, {"zero": np.float32(0)})
     session = wgpu_ep.InferenceSession(model)
-    assert len(session.partitions[0].nodes) == 1
-    with pytest.warns(wgpu_ep.FallbackWarning, match="float64"):
-        assert_matches(session.run(["y"], feeds), reference(model, feeds), 1e-12)
-    assert session.get_providers() == [CPU_PROVIDER]
+    assert "wgpu_ep" in {inner.domain for inner in session.loaded.model.graph.all_nodes()}
+    with pytest.warns(wgpu_ep.FallbackWarning, match="If"):
+        assert_matches(session.run(["z"], X), reference(model, X))
+    assert placement(session) == [("gpu", ["ReduceMax", "Greater"]), ("cpu", ["If"])]
+
+
+def test_a_sequence_input_needs_the_cpu():
+    model = make_model(node("Identity", ["x"]), X)
+    sequence = helper.make_tensor_sequence_value_info("x", TensorProto.FLOAT, None)
+    model.graph.input[0].CopyFrom(sequence)
+    feeds = {"x": [X["x"], X["x"][0]]}
+    session = wgpu_ep.InferenceSession(model)
+    assert session.get_inputs()[0].type == "seq(tensor(float))"
+    with pytest.warns(wgpu_ep.FallbackWarning, match="not a tensor"):
+        assert_matches(session.run(None, feeds)[0], feeds["x"])
+    with pytest.raises(wgpu_ep.UnsupportedError, match="not a tensor"):
+        wgpu_ep.InferenceSession(model, providers=[PROVIDER]).run(None, feeds)
 
 
 def test_without_the_cpu_every_unsupported_operator_is_listed_at_load():

@@ -117,7 +117,9 @@ def test_inputs_outputs_and_metadata_read_as_on_onnxruntime():
     ours = open_session(model)
     theirs = onnxruntime.InferenceSession(model.SerializeToString())
     for method in ("get_inputs", "get_outputs", "get_overridable_initializers"):
-        mine, others = ([(a.name, a.type, a.shape) for a in getattr(s, method)()] for s in (ours, theirs))  # fmt: skip
+        mine, others = (
+            [(a.name, a.type, a.shape) for a in getattr(s, method)()] for s in (ours, theirs)
+        )
         assert mine == others != []
     for name, value in vars(ours.get_modelmeta()).items():
         assert value == getattr(theirs.get_modelmeta(), name)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -14,6 +17,9 @@ import onnx_ir as ir
 from wgpu_ep.devices import open_device
 from wgpu_ep.dtypes import Array, is_supported
 from wgpu_ep.errors import DeviceError, FallbackWarning, UnsupportedError
+from wgpu_ep.feeds import is_tensor
+from wgpu_ep.gpu import timers
+from wgpu_ep.gpu.device import Device
 from wgpu_ep.graph.load import LoadedModel, name_nodes, operands
 from wgpu_ep.graph.rewrites.fused import unfuse
 from wgpu_ep.options import CPU_PROVIDER
@@ -54,7 +60,12 @@ class Executor:
                 # A plan trusts the sizes that its inputs declare, and nothing has checked these.
                 if not value.is_graph_input():
                     value.shape = None
-        self.whole = None if on_cpu else self.programs[0]
+        for program in self.programs:
+            # A busy device frees dropped buffers by itself, at its next submit.
+            free = functools.partial(_free, program.device, program.memory.release)
+            weakref.finalize(program, program.device.if_idle, free).atexit = False
+        # The program that is the whole model, if a run can go straight to it.
+        self.whole = None if on_cpu or not all(map(is_tensor, graph.inputs)) else self.programs[0]
 
     @property
     def lost(self) -> bool:
@@ -69,11 +80,10 @@ class Executor:
                 wanted.update(part.inputs)
         values = dict(feeds)
         for part, program in self._steps:
-            if results := [value for value in part.outputs if value in wanted]:
+            if results := [value for value in part.outputs if value in wanted and value.producer()]:
                 given = {value: values[value] for value in part.inputs if value in values}
                 if isinstance(program, Program):
-                    _require_tensors(part, given)
-                    arrays = runner(program, given, results)
+                    arrays = runner(program, _tensors(part, given), results)
                 else:
                     arrays = program.run(given, results)
                 values.update(zip(results, arrays, strict=True))
@@ -109,10 +119,17 @@ class Executor:
 
     def close(self) -> None:
         for program in self.programs:
-            # After a fork or the loss of the device there is nothing left to free.
-            with contextlib.suppress(DeviceError):
-                program.close()
+            _free(program.device, program.close)
         self._steps = [step for step in self._steps if isinstance(step[1], Program)]
+
+
+def _free(device: Device, release: Callable[[], None]) -> None:
+    # After a fork or the loss of the device there is nothing left to free.
+    with contextlib.suppress(DeviceError), device.using():
+        release()
+        # Dawn hands memory back only at a submit after its queue has drained.
+        timers.wait(device)
+        device.flush()
 
 
 def _restored(nodes: Sequence[BoundNode], graph: ir.Graph) -> list[BoundNode]:
@@ -129,17 +146,19 @@ def _restored(nodes: Sequence[BoundNode], graph: ir.Graph) -> list[BoundNode]:
     ]
 
 
-def _pass_through(value: ir.Value, feeds: Mapping[ir.Value, Any]) -> Array:
+def _pass_through(value: ir.Value, feeds: Mapping[ir.Value, Any]) -> Any:
     """An output of the graph that is also one of its inputs or weights."""
     weight = value.const_value
-    return np.array(feeds[value] if value in feeds or weight is None else weight.numpy())
+    return copy.deepcopy(feeds[value] if value in feeds or weight is None else np.asarray(weight))
 
 
-def _require_tensors(part: Partition, given: Mapping[ir.Value, Any]) -> None:
+def _tensors(part: Partition, given: Mapping[ir.Value, Any]) -> dict[ir.Value, Any]:
     others = {value for value, array in given.items() if not hasattr(array, "dtype")}
+    others |= {value for value in given if not is_tensor(value)}
     for bound in part.nodes if others else ():
         if not others.isdisjoint(operands(bound.node)):
             raise UnsupportedError(f"{bound.source}: it reads a value that is not a tensor")
+    return {value: array for value, array in given.items() if value not in others}
 
 
 def _foreign_types(

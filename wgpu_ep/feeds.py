@@ -28,6 +28,10 @@ class NodeArg:
         return NodeArg(value.name or "", _type_name(value.type), shape)
 
 
+def is_tensor(value: ir.Value) -> bool:
+    return not isinstance(value.type, ir.SequenceType | ir.OptionalType)
+
+
 def _type_name(declared: Any) -> str:
     if isinstance(declared, ir.SequenceType | ir.OptionalType):
         container = "seq" if isinstance(declared, ir.SequenceType) else "optional"
@@ -58,7 +62,7 @@ class FeedChecker:
 class _Input:
     def __init__(self, value: ir.Value) -> None:
         self.value = value
-        self._is_tensor = not isinstance(value.type, ir.SequenceType | ir.OptionalType)
+        self._is_tensor = is_tensor(value)
         self._dtype = None if value.dtype is None else value.dtype.numpy()
         self._shape = None if value.shape is None else NodeArg.of(value).shape
         declared = enumerate(self._shape or ())

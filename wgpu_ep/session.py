@@ -158,9 +158,14 @@ class InferenceSession:
         return open_device(self.options)
 
     def close(self) -> None:
-        """Free the GPU memory now, rather than when the session is collected."""
+        """Free the weights and buffers now, rather than when the session is collected."""
         self._closed = True
         self._executor.close()
+        if not self.loaded.files:
+            self._source = b""
+        for graph in self.loaded.model.graphs():
+            for weight in graph.initializers.values():
+                weight.const_value = None
 
     def __enter__(self) -> Self:
         return self
@@ -169,6 +174,7 @@ class InferenceSession:
         self.close()
 
     def __getstate__(self) -> tuple[ModelSource, Settings]:
+        self._current()
         return self._source, self._settings
 
     def __setstate__(self, state: tuple[ModelSource, Settings]) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import threading
 import traceback
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -145,6 +145,15 @@ class Device:
         """Without a submit, the runtimes keep the staging memory of every write."""
         # On a lost device wgpu aborts the process in `submit`, but raises in `finish`.
         self.handle.queue.submit([self.handle.create_command_encoder().finish()])
+
+    def if_idle(self, action: Callable[[], None]) -> None:
+        """For finalizers, which can start anywhere and so must neither wait nor cut into a run."""
+        if self._lock.acquire(blocking=False):
+            try:
+                if self._interrupt.depth == 0:
+                    action()
+            finally:
+                self._lock.release()
 
     def pipeline(self, shader: Shader) -> Pipeline:
         if shader not in self._pipelines:

@@ -47,22 +47,22 @@ class HeldInterrupt:
     """
 
     def __init__(self) -> None:
-        self._depth = 0
+        self.depth = 0
         self._handler: Callable[[int, FrameType | None], object] | None = None
         self._pending = False
 
     def __enter__(self) -> None:
         self.deliver()
-        if self._depth == 0 and threading.current_thread() is threading.main_thread():
+        if self.depth == 0 and threading.current_thread() is threading.main_thread():
             handler = signal.getsignal(signal.SIGINT)
             if callable(handler):
                 signal.signal(signal.SIGINT, self._hold)
                 self._handler = handler
-        self._depth += 1
+        self.depth += 1
 
     def __exit__(self, *_: object) -> None:
-        self._depth -= 1
-        if self._depth == 0 and (handler := self._handler):
+        self.depth -= 1
+        if self.depth == 0 and (handler := self._handler):
             self._handler = None
             signal.signal(signal.SIGINT, handler)
             self._deliver_to(handler)
