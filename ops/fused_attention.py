@@ -83,7 +83,9 @@ def fused_attention(
     query = uncopied(with_heads(query))
     key, value = _sources(with_heads(key), with_heads(value), query.shape[0])
     unattended = 0.0 if zeroes_nan else math.nan
-    out = attend(graph, query, key, value, score, unattended=unattended)
+    out = attend(
+        graph, query, key, value, score, unattended=unattended, zeroes_nan=bool(zeroes_nan)
+    )
     return graph.reshape(out.transposed(0, 2, 1, 3), (*shape[:-1], value.shape[3]))
 
 

@@ -130,6 +130,15 @@ def test_on_each_device(device):
     assert attend_step(g.check(make_feeds(), options=device)).group_size == 2
 
 
+@pytest.mark.parametrize("form", [sdpa, unguarded])
+def test_nan_in_a_score_is_zeroed_only_where_the_graph_says_so(form):
+    g, feeds = Sketch(), make_feeds()
+    feeds["q"][0, 4, 0] = np.nan
+    form(g)
+    (out,) = g.check(feeds).run(None, feeds)
+    assert np.isnan(out[0, 4, 0]) == (form is unguarded)
+
+
 def test_keys_are_read_where_they_lie():
     g = Sketch()
     dynamo(g)
