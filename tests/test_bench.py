@@ -70,7 +70,7 @@ def test_a_seeded_model_beside_its_peers(command, tmp_path):
     arguments = "--shapes", "2x12", "--peers", peer_list, "--plot", plot, "--trace", trace
     report = json.loads(command("bench", "tiny-bert", *arguments, "--profile", "--json", *SHORT))
     ours, _, same_file, half = report["contenders"]
-    assert (ours["name"], half["name"]) == ("wgpu-ep, qattention", "onnxruntime WebGPU, float16")
+    assert (ours["name"], half["name"]) == ("wgpu-ep, qattention", "ORT WebGPU, float16")
     assert "2 QAttention" in same_file["placement"] and half["placement"].startswith("all ")
     (shape,) = report["shapes"]
     medians = [row["timing"]["median_ms"] for row in shape["rows"]]
@@ -203,7 +203,7 @@ def test_a_kernel_that_is_wrong_is_not_timed():
     assert row.is_wrong and row.tops is None
 
 
-def test_generation_beside_its_peers(command):
+def test_generation_beside_its_peers(command, tmp_path):
     peer_list = "cpu,webgpu-float32" if peers.has_webgpu() else "cpu"
     arguments = "bench", "generate", "tiny-gpt2", "--prompt", "12", "--steps", "3", *SHORT
     report = json.loads(command(*arguments, "--peers", peer_list, "--json"))
@@ -212,7 +212,8 @@ def test_generation_beside_its_peers(command):
     assert not any("Attention" in (each["placement"] or "") for each in report["contenders"])
     logits_bytes = 4 * 256
     assert all(0 <= count - logits_bytes <= 16 for count in report["step_costs"]["downloaded"])
-    assert "tokens/s" in command(*arguments, "--peers", "none")
+    out = command(*arguments, "--peers", "none", "--profile", "--trace", tmp_path / "trace.json")
+    assert "tokens/s" in out and "present-state" in out.partition("Profile of the last step")[2]
 
 
 @pytest.mark.parametrize("name", ["tiny-gpt2", "tiny-llama"])

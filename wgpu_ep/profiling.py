@@ -21,6 +21,7 @@ from wgpu_ep.dtypes import Array
 from wgpu_ep.gpu import timers
 from wgpu_ep.lowering import Source
 from wgpu_ep.program import Program
+from wgpu_ep.resident import Feed
 
 if TYPE_CHECKING:
     from wgpu_ep.session import InferenceSession
@@ -132,14 +133,17 @@ def profile_session(session: InferenceSession, feeds: Mapping[str, Any]) -> Prof
 
 
 def profile_program(
-    program: Program, feeds: dict[ir.Value, Array], outputs: Sequence[ir.Value]
-) -> tuple[list[Array], Profile]:
-    """`program.run(feeds, outputs)`, with the profile of that call."""
+    program: Program,
+    feeds: Mapping[ir.Value, Feed],
+    outputs: Sequence[ir.Value],
+    resident: Sequence[ir.Value] = (),
+) -> tuple[list[Any], Profile]:
+    """`program.run(feeds, outputs, resident)`, with the profile of that call."""
     device = program.device
     profile = Profile(str(device.adapter))
     with device.using():
         with profile.phase("plan"):
-            replay, values = program.prepare(feeds, outputs)
+            replay, values = program.prepare(feeds, outputs, resident)
         with profile.phase("upload"):
             encoder = replay.begin(values)
         dispatches = replay.plan.dispatches

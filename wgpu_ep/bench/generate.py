@@ -4,6 +4,8 @@ import functools
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -18,6 +20,8 @@ from wgpu_ep.errors import ModelError
 from wgpu_ep.generation import Decoder
 from wgpu_ep.models.store import Progress, silent
 from wgpu_ep.parity.inputs import make_inputs
+from wgpu_ep.profiling import Profile, profile_program
+from wgpu_ep.program import Program
 from wgpu_ep.session import InferenceSession
 
 
@@ -78,8 +82,16 @@ class _Generation:
 
 
 def bench_generate(
-    lineup: Lineup, batch: int, prompt: int, steps: int, rounds: int, progress: Progress = silent
+    lineup: Lineup,
+    batch: int,
+    prompt: int,
+    steps: int,
+    rounds: int,
+    *,
+    profiles: dict[str, Profile] | None = None,
+    progress: Progress = silent,
 ) -> GenerateReport:
+    """`profiles`, if given, gains a profile of our prefill and of our last step."""
     machine = Machine.open(lineup.options)
     entered = enter(lineup, progress)
     contenders = [each for each in entered if each.session]
@@ -115,6 +127,9 @@ def bench_generate(
             row.prefill_ratio = row.prefill.median_ms / rows[0].prefill.median_ms
             row.decode_ratio = decode.median_ms / rows[0].decode.median_ms
     costs = _step_costs(contenders[0].session, ours, pieces)
+    if profiles is not None:
+        first, *_, last = _profile_steps(contenders[0].session.program, ours, pieces)
+        profiles |= {"the prefill": first, "the last step": last}
     entries = list(map(Entry.of, entered))
     return GenerateReport(lineup.model, machine, entries, batch, prompt, steps, rows, costs)
 
@@ -129,7 +144,22 @@ def _decoder(contender: Contender) -> Decoder:
         raise ModelError(f"{contender.path}: {error}") from None
 
 
+def _profile_steps(program: Program, decoder: Decoder, pieces: Sequence[Array]) -> list[Profile]:
+    """Under the decoder's own binding, so that the cache is appended to in place."""
+    profiles = []
+
+    def run(*arguments: Any) -> list[Any]:
+        results, profile = profile_program(program, *arguments)
+        profiles.append(profile)
+        return results
+
+    with mock.patch.object(program, "run", run):
+        _Generation(decoder, pieces).logits()
+    return profiles
+
+
 def _step_costs(session: InferenceSession, decoder: Decoder, pieces: Sequence[Array]) -> StepCosts:
+    decoder.reset()
     decoder.step(pieces[0])
     plans = session.program.plans_made
     costs = [host_cost(session.device, functools.partial(decoder.step, p)) for p in pieces[1:]]

@@ -49,7 +49,7 @@ class Trial:
             target = replace(program.planner.target, tuned=tuned)
             program.planner = replace(program.planner, target=target)
         (output,) = session.run([OUTPUT], case.feeds)
-        self.digest = hashlib.sha256(np.ascontiguousarray(output).data).hexdigest()[:12]
+        self.digest = hashlib.sha256(np.ascontiguousarray(output).data).hexdigest()[:8]
         actual, expected = case.sample(output)
         error = measure(actual.astype(expected.dtype), expected).relative_l2
         self.is_right = error <= (_FLOAT_BOUND if output.dtype.kind == "f" else 0)

@@ -14,7 +14,7 @@ from wgpu_ep.errors import DeviceError
 from wgpu_ep.gpu.adapters import Adapter, silenced_stderr
 from wgpu_ep.options import CPU_PROVIDER
 
-CPU, WEBGPU = "onnxruntime CPU", "onnxruntime WebGPU"
+CPU, WEBGPU = "ORT CPU", "ORT WebGPU"
 
 _PLUGIN = "onnxruntime_ep_webgpu"
 _FATAL = 4  # onnxruntime's quietest log level; its errors still arrive as exceptions

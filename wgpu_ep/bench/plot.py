@@ -1,5 +1,6 @@
 """Draws times as bars, with a panel for each shape or phase."""
 
+import importlib.util
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,14 +12,9 @@ _OUR_COLOUR, _PEER_COLOUR, _INK = "#1f6fd0", "#aab1ba", "#30343a"
 
 
 def require_drawable(path: Path) -> None:
-    """Called before the timing, which can take minutes."""
-    try:
-        from matplotlib.backend_bases import FigureCanvasBase
-    except ImportError:
-        raise InputError(
-            "a plot needs matplotlib: install wgpu-ep with its extra 'bench'"
-        ) from None
-    if path.suffix[1:].lower() not in {"png", "svg", "pdf"} & set(FigureCanvasBase.filetypes):
+    if importlib.util.find_spec("matplotlib") is None:
+        raise InputError("a plot needs matplotlib: install wgpu-ep with its extra 'bench'")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"the plot {path} must be a .png, .svg or .pdf file")
     if not path.parent.is_dir():
         raise InputError(f"the plot {path} is in a folder that does not exist")

@@ -39,6 +39,7 @@ from wgpu_ep.options import Options
 
 if TYPE_CHECKING:
     from wgpu_ep.bench.cases import Case
+    from wgpu_ep.bench.contenders import Lineup
     from wgpu_ep.profiling import Profile
 
 
@@ -76,7 +77,7 @@ def whole_model(
     runtime: RuntimeOption = "auto",
 ) -> None:
     """Time whole calls beside onnxruntime. The word `model` may be left out."""
-    from wgpu_ep.bench.plot import draw, require_drawable
+    from wgpu_ep.bench.plot import draw
     from wgpu_ep.bench.whole_model import bench_model
 
     options, defaults = choose_device(adapter, kernel, runtime)
@@ -85,10 +86,7 @@ def whole_model(
     if batch is not None or length is not None:
         lists = size_list("--batch", batch, [1]), size_list("--length", length, [128])
         wanted += itertools.product(*lists)
-    if plot:
-        require_drawable(plot)
-    for file in (Path(model), *lineup.also):
-        refuse_overwrite(file, trace)
+    _require_writable(lineup, plot, trace)
     profiles: dict[str, Profile] = {}
     with progress() as step:
         report = bench_model(
@@ -99,15 +97,11 @@ def whole_model(
             profiles=profiles if profile else None,
             progress=step,
         )
-    console = messages() if as_json else results()
     if as_json:
         bench_view.print_json(report)
     else:
-        bench_view.print_model_report(console, report)
-    for shape, each in profiles.items():
-        print_profile(console, each, f"Profile of {shape}")
-    if profile:
-        save_trace(console, list(profiles.values()), trace)
+        bench_view.print_model_report(results(), report)
+    _report_profiles(profiles, trace, as_json)
     if plot:
         panels = {r.shape: {row.contender: row.timing for row in r.rows} for r in report.shapes}
         draw(plot, f"{model}\n{report.machine.adapter}", panels)
@@ -124,6 +118,8 @@ def generate(
     also: AlsoOption = None,
     peers: PeersOption = None,
     rounds: RoundsOption = None,
+    profile: ProfileOption = False,
+    trace: TraceOption = DEFAULT_TRACE,
     plot: PlotOption = None,
     as_json: JsonOption = False,
     adapter: AdapterOption = "auto",
@@ -132,19 +128,22 @@ def generate(
 ) -> None:
     """Time a decoder's prefill and steps beside onnxruntime, all with IO binding."""
     from wgpu_ep.bench.generate import bench_generate
-    from wgpu_ep.bench.plot import draw, require_drawable
+    from wgpu_ep.bench.plot import draw
 
     options, defaults = choose_device(adapter, kernel, runtime)
     lineup = line_up(model, form, also, peers, options)
-    if plot:
-        require_drawable(plot)
+    _require_writable(lineup, plot, trace)
+    profiles: dict[str, Profile] = {}
     counts = prompt or defaults.prompt, steps or defaults.steps, rounds or defaults.rounds
     with progress() as step:
-        report = bench_generate(lineup, batch, *counts, step)
+        report = bench_generate(
+            lineup, batch, *counts, profiles=profiles if profile else None, progress=step
+        )
     if as_json:
         bench_view.print_json(report)
     else:
         bench_view.print_generate_report(results(), report)
+    _report_profiles(profiles, trace, as_json)
     if plot:
         panels = {
             f"prefill {batch}x{report.prompt}": {r.contender: r.prefill for r in report.rows},
@@ -207,6 +206,24 @@ def attention(
         sizes = itertools.product(batches, size_list("--length", length, usual), head_sizes)
         settings += [(each, *size, heads, kv_heads or (heads if encodes else 1)) for size in sizes]
     _sweep(itertools.starmap(attention_case, settings), options, rounds or defaults.rounds, as_json)
+
+
+def _require_writable(lineup: Lineup, plot: Path | None, trace: Path) -> None:
+    """Before the timing, which can take minutes."""
+    from wgpu_ep.bench.plot import require_drawable
+
+    if plot:
+        require_drawable(plot)
+    for file in (Path(lineup.model), *lineup.also):
+        refuse_overwrite(file, trace)
+
+
+def _report_profiles(profiles: dict[str, Profile], trace: Path, as_json: bool) -> None:
+    console = messages() if as_json else results()
+    for subject, profile in profiles.items():
+        print_profile(console, profile, f"Profile of {subject}")
+    if profiles:
+        save_trace(console, list(profiles.values()), trace)
 
 
 def _sweep(cases: Iterable[Case], options: Options, rounds: int, as_json: bool) -> None:

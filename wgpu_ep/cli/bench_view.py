@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from wgpu_ep.bench.whole_model import ModelReport
 
 _MIB = 1 << 20
+_LEGEND = "ratio: its time over ours. error: relative L2 from onnxruntime (ORT) on the CPU."
 
 
 def print_json(report: Any) -> None:
@@ -29,8 +30,9 @@ def print_json(report: Any) -> None:
 
 def print_machine(console: Console, machine: Machine) -> None:
     tiles = "tuned" if machine.tuned else "default"
-    console.print(f"Adapter: {machine.adapter}, opened in {machine.open_ms:,.0f} ms")
-    console.print(f"Kernel {machine.kernel}, {tiles} tiles; {machine.cpus} logical CPUs")
+    opened = f"opened in {machine.open_ms:,.0f} ms"
+    console.print(f"Adapter: {machine.adapter}")
+    console.print(f"Kernel {machine.kernel}, {tiles} tiles, {opened}; {machine.cpus} logical CPUs")
 
 
 def print_model_report(console: Console, report: ModelReport) -> None:
@@ -46,7 +48,7 @@ def print_model_report(console: Console, report: ModelReport) -> None:
                 failures.append(f"{row.contender} failed at {result.shape}: {row.failure}")
     console.print()
     console.print(grid)
-    console.print("ratio: its time over ours. error: relative L2 from onnxruntime on the CPU.")
+    console.print(_LEGEND)
     for failure in failures:
         console.print(failure)
     _print_overheads(console, report)
@@ -55,14 +57,20 @@ def print_model_report(console: Console, report: ModelReport) -> None:
 def print_generate_report(console: Console, report: GenerateReport) -> None:
     _print_heading(console, report.model, report.machine, report.contenders)
     console.print(f"\nBatch {report.batch}, a prompt of {report.prompt}, {report.steps} steps")
-    figures = "prefill ms", "spread", "ratio", "step ms", "spread", "ratio", "tokens/s", "error"
-    grid = table("contender", *figures, numeric=figures)
-    for row in report.rows:
-        prefill = *_timing(row.prefill), _ratio(row.prefill_ratio)
-        decode = *_timing(row.decode), _ratio(row.decode_ratio)
-        speed = f"{1e3 * report.batch / row.decode.median_ms:,.1f}" if row.decode else "-"
-        grid.add_row(row.contender, *prefill, *decode, speed, _error(row.check))
+    figures = "median ms", "spread", "ratio", "tokens/s", "error"
+    grid = table("phase", "contender", *figures, numeric=figures)
+    phases = {
+        "prefill": [(row.prefill, row.prefill_ratio, report.prompt) for row in report.rows],
+        "step": [(row.decode, row.decode_ratio, 1) for row in report.rows],
+    }
+    for phase, results in phases.items():
+        for position, (timing, ratio, tokens) in enumerate(results):
+            row = report.rows[position]
+            speed = f"{1e3 * report.batch * tokens / timing.median_ms:,.1f}" if timing else "-"
+            cells = *_timing(timing), _ratio(ratio), speed, _error(row.check)
+            grid.add_row("" if position else phase, row.contender, *cells)
     console.print(grid)
+    console.print(_LEGEND)
     for row in report.rows:
         if row.failure:
             console.print(f"{row.contender} failed: {row.failure}")
@@ -75,8 +83,11 @@ def print_generate_report(console: Console, report: GenerateReport) -> None:
 
 def print_kernel_rows(console: Console, machine: Machine, rows: Sequence[KernelRow]) -> None:
     print_machine(console, machine)
-    names = list(rows[0].settings)
-    sizes = [name for name in names if isinstance(rows[0].settings[name], int)]
+    first = rows[0].settings
+    names = [name for name in first if any(row.settings[name] != first[name] for row in rows)]
+    if shared := ", ".join(f"{name} {first[name]}" for name in first if name not in names):
+        console.print(f"In every row: {shared}")
+    sizes = [name for name in names if isinstance(first[name], int)]
     figures = "median us", "spread", "TOPS", "GB/s"
     grid = table(*names, "kernel", *figures, "digest", numeric=(*sizes, *figures))
     for row in rows:
@@ -87,7 +98,7 @@ def print_kernel_rows(console: Console, machine: Machine, rows: Sequence[KernelR
         digest = f"{row.digest} WRONG" if row.is_wrong else row.digest or "-"
         kernels = f"skipped: {row.skipped}" if row.skipped else ", ".join(row.kernels)
         cells = kernels, *_timing(row.timing, 1e3, ",.1f"), *speeds, digest
-        grid.add_row(*map(str, row.settings.values()), *cells)
+        grid.add_row(*(str(row.settings[name]) for name in names), *cells)
     console.print()
     console.print(grid)
 
@@ -120,8 +131,8 @@ def _print_overheads(console: Console, report: ModelReport) -> None:
         console.print(
             f"Host time at a repeated length: {new.repeated_ms:.2f} ms\n"
             f"At {len(new.lengths)} lengths never seen: {statistics.median(new.extra_ms):+.2f} ms "
-            f"(median), {max(new.extra_ms):+.2f} ms (worst); "
-            f"new plans: {new.plans_made}, new shaders: {new.shaders_compiled}"
+            f"(median), {max(new.extra_ms):+.2f} ms (worst)\n"
+            f"Plans made for them: {new.plans_made}; shaders compiled: {new.shaders_compiled}"
         )
     if report.run_model_extra_ms is not None:
         console.print(f"run_model over session.run: {report.run_model_extra_ms:+.2f} ms")
