@@ -117,6 +117,16 @@ def test_a_wrong_result_is_not_timed(factor, command, tmp_path, monkeypatch):
     assert ours["timing"] is None and theirs["timing"] and theirs["ratio"] is None
 
 
+def test_only_a_peer_may_be_inexact(tmp_path):
+    reference = Reference(saved(tmp_path / "m.onnx", "Relu"))
+    near, far, exact = ([X["x"] * factor] for factor in (1.01, 1.1, 1))
+    lenient = reference.check(near, exact, ours=False)
+    assert lenient.passed and lenient.inexact
+    assert not reference.check(near, exact, ours=True).passed
+    assert not reference.check(far, exact, ours=False).passed
+    assert not reference.check(exact, exact, ours=False).inexact
+
+
 def test_the_reference_is_corrected_on_a_cpu_that_saturates(monkeypatch):
     path = models.seeded("tiny-bert")
     feeds = make_inputs(Reference(path).model, {"sequence": 4}, 0)

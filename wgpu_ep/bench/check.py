@@ -28,7 +28,7 @@ _QUANTIZERS = ("DynamicQuantize", "QuantizeLinear")
 class Check:
     passed: bool
     distance: float | None  # relative L2 of the worst output; None for a NaN or a wrong shape
-    bound: float
+    inexact: bool  # further out than ours may be
 
 
 class Reference:
@@ -61,10 +61,10 @@ class Reference:
             raise ModelError(f"onnxruntime cannot check {self._path}: {error}") from error
 
     def check(self, actual: Sequence[Array], expected: Sequence[Array], ours: bool) -> Check:
-        """A peer may compute a float32 file in float16, as onnxruntime's WebGPU provider can."""
+        """A peer that is merely inexact is still timed: leaving it out would flatter us."""
         bound = self.bound if ours else max(self.bound, _HALF_BOUND)
         worst = max(measure(*pair).relative_l2 for pair in zip(actual, expected, strict=True))
-        return Check(worst <= bound, worst if np.isfinite(worst) else None, bound)
+        return Check(worst <= bound, worst if np.isfinite(worst) else None, worst > self.bound)
 
     def _corrected(self) -> onnx.ModelProto:
         proto: onnx.ModelProto = ir.to_proto(self.model)

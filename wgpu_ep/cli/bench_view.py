@@ -157,4 +157,6 @@ def _error(check: Check | None) -> str:
     if check is None:
         return "failed"
     distance = _number(check.distance, ".0e")
-    return distance if check.passed else f"WRONG {distance}"
+    if not check.passed:
+        return f"WRONG {distance}"
+    return f"inexact {distance}" if check.inexact else distance
