@@ -20,10 +20,11 @@ from wgpu_ep.ops.elementwise import (
     is_nan,
     is_wide,
     least,
+    typed,
     unwrapped,
 )
 from wgpu_ep.registry import operator
-from wgpu_ep.tensor import Tensor
+from wgpu_ep.tensor import Tensor, broadcast_shapes
 from wgpu_ep.tracing import derive
 
 _BY_ZERO = "an integer is divided by zero"
@@ -211,6 +212,14 @@ def power(graph: Lowering, x: Tensor, y: Tensor) -> Tensor:
     known = graph.value(y)
     exponent = known.item() if known is not None and known.size == 1 else None
 
+    if x.dtype.kind == "i" and y.dtype.kind == "f":
+        # An integer is truncated from the real power, which only float64 gets right.
+        if x.is_on_host and y.is_on_host:
+            shape = broadcast_shapes(x.shape, y.shape)
+            return graph.host(typed, x.dtype, _power_arrays, x, y, shape=shape)
+        if exponent is None or not (exponent.is_integer() and abs(exponent) < 2**31):
+            raise UnsupportedError("it raises an integer to a power that may not be whole")
+
     def expression(base: Expr, power: Expr) -> Expr:
         if base.kind == "f32" and exponent in (2, 3):
             return base * base if exponent == 2 else base * base * base
@@ -218,14 +227,7 @@ def power(graph: Lowering, x: Tensor, y: Tensor) -> Tensor:
         if base.kind == "f32":
             return real
         whole = base.call("precise_whole_pow", power.to("i32"))
-        if power.kind == "f32":
-            # A root that is whole must not be truncated from just below.
-            nearest = real.call("round")
-            snapped = select((real - nearest).call("abs") < nearest * 2.0**-21, nearest, real)
-            whole = select(power.equals(power.call("floor")), whole, snapped.to("i32"))
-        if not is_wide(x.dtype):
-            return whole
-        return graph.checked(whole, real.call("abs") < 2.0**31 - 2.0**14, TOO_WIDE)
+        return unwrapped(graph, whole, real) if is_wide(x.dtype) else whole
 
     return elementwise(graph, expression, _power_arrays, x, y)
 

@@ -107,7 +107,9 @@ def converted(graph: Lowering, value: Expr, dtype: DType) -> Expr:
 def cast_to(graph: Lowering, input: Tensor, dtype: DType) -> Tensor:
     if dtype == input.dtype:
         return input
-    on_host = graph.prefers_host(dtype, input.shape, input)
+    # Uploading the result costs no more than uploading the integers, which might not fit.
+    too_wide = is_wide(input.dtype) and input.is_on_host and input.is_dense
+    on_host = too_wide or graph.prefers_host(dtype, input.shape, input)
     for each in (dtype, input.dtype):
         # Exporters compute some scales from sizes in float64, which the host can do.
         if not (on_host and each == np.float64):

@@ -139,7 +139,7 @@ def test_a_fault_in_wiring_fails_the_output_although_every_node_agrees(monkeypat
 @pytest.mark.parametrize(("moved", "agrees"), [(1.5, True), (1.25, False)])
 def test_a_quantizer_may_be_off_by_one_only_at_a_tie(moved, agrees, monkeypatch):
     def rounds_one_down(lower, graph, x, *others):
-        lowered = planting.select(x.at().equals(moved), x.at() - 1.0, x.at())
+        lowered = planting.select(x.at().equals(moved), x.at() - 0.8, x.at())
         return lower(graph, graph.map(x.dtype, x.shape, lowered), *others)
 
     planting.plant(monkeypatch, "QuantizeLinear", None, rounds_one_down)

@@ -207,3 +207,36 @@ def test_an_index_out_of_range_is_an_error_and_the_session_goes_on(name, place, 
 def test_bad_input_names_the_cause(case, message):
     with pytest.raises(wgpu_ep.InputError, match=f"{case.op_type}.*{message}"):
         case.run()
+
+
+def random_size_arithmetic(random):
+    """Nodes that mix the sizes of x with small constants, then slice and count by the results."""
+    nodes = [node("Shape", ["x"], ["shape"])]
+    nodes += [node("Gather", ["shape", f"axis{at}"], [f"v{at}"]) for at in range(2)]
+    constants = {"axis0": [0], "axis1": [1], **{f"c{k}": [k] for k in (-3, -1, 1, 2, 5)}}
+    numbers, values = list(constants)[2:], ["v0", "v1"]
+    for at in range(2, 9):
+        op_type = random.choice(["Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Where"])
+        seconds = numbers if op_type in ("Div", "Mod") else numbers + values
+        operands = [random.choice(values), random.choice(seconds)]
+        if op_type == "Where":
+            nodes.append(node("Equal", operands, [f"same{at}"]))
+            operands = [f"same{at}", *random.choice(values, 2)]
+        nodes.append(node(op_type, operands, [f"v{at}"]))
+        values.append(f"v{at}")
+    start, end, step = *random.choice(values, 2), random.choice(numbers)
+    nodes.append(node("Slice", ["x", start, end, "axis1", step], ["sliced"]))
+    nodes += [node("Squeeze", [name], [f"s{at}"]) for at, name in enumerate((start, end, step))]
+    nodes.append(node("Range", ["s0", "s1", "s2"], ["range"]))
+    return nodes, constants, [*values, "sliced", "range"]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_size_arithmetic_is_right_on_every_replay(seed):
+    random = np.random.default_rng(seed)
+    nodes, constants, outputs = random_size_arithmetic(random)
+    model = make_model(nodes, {"x": normal(1, 1)}, constants, outputs)
+    session = open_session(model)
+    for shape in random.integers(0, 9, (15, 2)):
+        feeds = {"x": normal(*shape)}
+        assert_matches(session.run(None, feeds), reference(model, feeds))

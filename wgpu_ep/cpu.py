@@ -80,9 +80,9 @@ def _operators() -> frozenset[tuple[str, str]]:
 
 
 def _declare(value: ir.Value, given: Any) -> onnx.ValueInfoProto:
-    if value.type is not None:
-        return ir.serde.serialize_value(ir.Value(name=value.name, type=value.type))
-    element, make = given, onnx.helper.make_tensor_value_info
-    if isinstance(given, list):
-        element, make = given[0], onnx.helper.make_tensor_sequence_value_info
-    return make(value.name or "", onnx.helper.np_dtype_to_tensor_dtype(element.dtype), None)
+    declared = value.type
+    if declared is None and isinstance(given, list):
+        declared = ir.SequenceType(ir.TensorType(ir.DataType.from_numpy(given[0].dtype)))
+    elif declared is None:
+        declared = ir.TensorType(ir.DataType.from_numpy(given.dtype))
+    return ir.serde.serialize_value(ir.Value(name=value.name, type=declared))

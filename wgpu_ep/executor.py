@@ -40,6 +40,7 @@ class Executor:
     def __init__(self, nodes: Sequence[BoundNode], loaded: LoadedModel, settings: Settings) -> None:
         graph, self._loaded = loaded.model.graph, loaded
         self.nodes = _restored(nodes, graph) if any(bound.refusal for bound in nodes) else nodes
+        self.warned = settings.providers == (CPU_PROVIDER,)
         self.outputs = list(graph.outputs)
         self.named_outputs = {value.name: value for value in self.outputs}
         self.partitions = partition(self.nodes, graph)
@@ -108,7 +109,9 @@ class Executor:
         ]
 
     def warn(self, stacklevel: int) -> None:
-        if refusals := describe_refusals(self.nodes):
+        """Name the operators on the CPU, the first time that this is called."""
+        warned, self.warned = self.warned, True
+        if not warned and (refusals := describe_refusals(self.nodes)):
             count = sum(bool(bound.refusal) for bound in self.nodes)
             warnings.warn(
                 f"{self._loaded.label}: {count} of {len(self.nodes)} nodes run on the CPU, "
@@ -127,8 +130,10 @@ def _free(device: Device, release: Callable[[], None]) -> None:
     # After a fork or the loss of the device there is nothing left to free.
     with contextlib.suppress(DeviceError), device.using():
         release()
-        # Dawn hands memory back only at a submit after its queue has drained.
-        timers.wait(device)
+        # Dawn hands memory back only at a submit after its queue has drained. On wgpu a finalizer
+        # must not wait: it can be running on the very thread that ends the wait.
+        if device.adapter.runtime == "dawn":
+            timers.wait(device)
         device.flush()
 
 

@@ -325,5 +325,3 @@ class Lowering:
             storage = Constant(array.dtype, array.size, array)
             self._constants[key] = Tensor.over(storage, array.shape)
         return self._constants[key]
-
-    _count = staticmethod(count_elements)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import os
 import tempfile
@@ -22,7 +23,7 @@ from wgpu_ep.executor import Executor
 from wgpu_ep.feeds import FeedChecker, NodeArg
 from wgpu_ep.gpu.device import Device
 from wgpu_ep.gpu.process import refuse_after_fork
-from wgpu_ep.graph.load import ModelSource, load_model, name_nodes
+from wgpu_ep.graph.load import LoadedModel, ModelSource, load_model, name_nodes
 from wgpu_ep.graph.rewrites import rewrite
 from wgpu_ep.options import CPU_PROVIDER, PROVIDER
 from wgpu_ep.partition import Partition
@@ -49,6 +50,11 @@ class ModelMetadata:
 class InferenceSession:
     """A model loaded for the GPU. Calls from several threads take turns on the device."""
 
+    loaded: LoadedModel
+    _source: ModelSource  # what a pickle holds of the model
+    _executor: Executor
+    _profiles: list[Profile] | None  # None while profiling is off
+
     def __init__(
         self,
         model: ModelSource,
@@ -65,7 +71,7 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Array]:
         """The named outputs, or all of them for None. The arrays belong to the caller."""
-        return self._run(output_names, lambda _: input_feed)
+        return self._run(output_names, lambda _: input_feed, self._profiles)
 
     def run_resident(
         self, inputs: Mapping[str, OrtValue], output_names: Sequence[str], on_gpu: Sequence[bool]
@@ -76,7 +82,7 @@ class InferenceSession:
             device = whole.device if whole else None
             return {name: value.feed(device) for name, value in inputs.items()}
 
-        return self._run(output_names, feeds, on_gpu)
+        return self._run(output_names, feeds, self._profiles, on_gpu)
 
     def io_binding(self) -> IOBinding:
         from wgpu_ep.binding import IOBinding
@@ -116,6 +122,12 @@ class InferenceSession:
             model.model_version or 0,
             dict(model.metadata_props),
         )
+
+    def profile(self, input_feed: Mapping[str, Any]) -> list[Profile]:
+        """Run once, and give the profile of each partition on the GPU."""
+        profiles: list[Profile] = []
+        self._run(None, lambda _: input_feed, profiles)
+        return profiles
 
     def end_profiling(self) -> str:
         """Stop profiling, write the runs so far as a Chrome trace, and give the file's name."""
@@ -182,7 +194,7 @@ class InferenceSession:
 
     def _start(self, source: ModelSource, settings: Settings) -> None:
         self._settings, self.options = settings, settings.options
-        self._profiles: list[Profile] | None = None if settings.profile_prefix is None else []
+        self._profiles = None if settings.profile_prefix is None else []
         self._closed = False
         self._lock = threading.Lock()
         self.loaded = load_model(source)
@@ -205,32 +217,29 @@ class InferenceSession:
         elif CPU_PROVIDER not in settings.providers:
             require_supported(nodes, label)
         self._executor = Executor(nodes, self.loaded, settings)
-        if on_gpu:
-            self._executor.warn(stacklevel=3)
+        self._executor.warn(stacklevel=3)
 
     def _run(
         self,
         names: Sequence[str] | None,
         given: Callable[[Program | None], Mapping[str, Any]],
+        profiles: list[Profile] | None,
         on_gpu: Sequence[bool] = (),
     ) -> list[Any]:
-        moved = False
         while True:
             executor = self._current()
             whole = executor.whole
             feeds, outputs = self.feeds.check(given(whole)), self._select(executor, names)
             try:
-                if whole and self._profiles is None:
+                if whole and profiles is None:
                     return whole.run(feeds, outputs, list(itertools.compress(outputs, on_gpu)))
-                results = executor.run(feeds, outputs, self._run_partition)
+                results = executor.run(feeds, outputs, functools.partial(_run_partition, profiles))
             except UnsupportedError as error:
                 if CPU_PROVIDER not in self._settings.providers:
                     raise
                 self._replace(executor, error)
-                moved = True
                 continue
-            if moved:
-                executor.warn(stacklevel=3)
+            executor.warn(stacklevel=3)
             return results
 
     def _select(self, executor: Executor, names: Sequence[str] | None) -> Sequence[ir.Value]:
@@ -248,6 +257,7 @@ class InferenceSession:
             if self._executor is executor:
                 nodes = executor.after_refusal(error) if error else executor.nodes
                 self._executor = Executor(nodes, self.loaded, self._settings)
+                self._executor.warned |= executor.warned and error is None
 
     def _current(self) -> Executor:
         if self._closed:
@@ -256,11 +266,15 @@ class InferenceSession:
             self._replace(executor)
         return self._executor
 
-    def _run_partition(
-        self, program: Program, feeds: dict[ir.Value, Any], outputs: Sequence[ir.Value]
-    ) -> list[Array]:
-        if (profiles := self._profiles) is None:
-            return program.run(feeds, outputs)
-        arrays, profile = profile_program(program, feeds, outputs)
-        profiles.append(profile)
-        return arrays
+
+def _run_partition(
+    profiles: list[Profile] | None,
+    program: Program,
+    feeds: dict[ir.Value, Any],
+    outputs: Sequence[ir.Value],
+) -> list[Array]:
+    if profiles is None:
+        return program.run(feeds, outputs)
+    arrays, profile = profile_program(program, feeds, outputs)
+    profiles.append(profile)
+    return arrays
