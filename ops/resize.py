@@ -49,7 +49,7 @@ class _Sampling:
     def narrowing(self, scale: float) -> float:
         return min(scale, 1) if self.antialias else 1
 
-    def weight(self, distance: Array) -> Array:
+    def weight(self, distance: Array) -> Any:
         if self.mode == "linear":
             return np.maximum(1 - distance, 0)
         near = ((self.cubic_coeff_a + 2) * distance - (self.cubic_coeff_a + 3)) * distance**2 + 1

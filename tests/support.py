@@ -1,6 +1,5 @@
 """Builds small models, and runs them here and on onnxruntime."""
 
-import functools
 import os
 
 import numpy as np
@@ -76,14 +75,6 @@ def reference(model, feeds):
     options.log_severity_level = 4
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"]).run(None, feeds)
-
-
-@functools.cache
-def reference_saturates():
-    """Without VNNI, onnxruntime's uint8 x int8 product clamps pairs of terms to 16 bits."""
-    feeds = {"a": np.full((1, 16), 255, np.uint8), "b": np.full((16, 1), 127, np.int8)}
-    (product,) = reference(make_model(node("MatMulInteger", ["a", "b"]), feeds), feeds)
-    return product.item() != 16 * 255 * 127
 
 
 def relative_error(actual, expected):

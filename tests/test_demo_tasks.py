@@ -3,10 +3,10 @@
 import json
 
 import huggingface_hub
-import onnxruntime
 import pytest
 import tokenizers
 
+from wgpu_ep.cpu import open_on_cpu
 from wgpu_ep.errors import InputError, ModelError
 from wgpu_ep.models.catalogue import open_checkpoint
 from wgpu_ep.models.chat import Chat
@@ -15,7 +15,7 @@ from wgpu_ep.models.demo import Answer, Choice, load_task
 
 def answer(task, given=()):
     texts = task.texts(given)
-    session = onnxruntime.InferenceSession(task.model_file(), providers=["CPUExecutionProvider"])
+    session = open_on_cpu(task.model_file())
     return task.answers(texts, [session.run(None, feed)[0] for feed in task.feeds(texts)])
 
 

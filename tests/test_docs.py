@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from onnx import helper
-
 from support import kernels, make_model, node, open_session
+
 from wgpu_ep import registry
 
 ROOT = Path(__file__).parent.parent

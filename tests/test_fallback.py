@@ -248,3 +248,12 @@ def test_external_weights_reach_both_providers(tmp_path):
     expected = reference(model, X)
     onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
     assert_matches(open_with_warning(tmp_path / "m.onnx", "Det").run(None, X), expected)
+
+
+def test_integer_products_on_the_cpu_do_not_saturate():
+    """They would on x86 without VNNI, under onnxruntime's default settings."""
+    feeds, weights = {"a": np.full((1, 16), 255, np.uint8)}, np.full((16, 1), 127, np.int8)
+    constants = {"b": weights, "b_zero": np.int8(0)}
+    model = make_model(node("MatMulInteger", ["a", "b", "", "b_zero"]), feeds, constants)
+    (product,) = wgpu_ep.InferenceSession(model, providers=[CPU_PROVIDER]).run(None, feeds)
+    assert product.item() == 16 * 255 * 127

@@ -13,10 +13,10 @@ from support import (
     node,
     open_session,
     reference,
-    reference_saturates,
 )
 
 import wgpu_ep
+from wgpu_ep.parity.corrections import reference_saturates
 
 BYTES = (np.uint8, np.int8)
 

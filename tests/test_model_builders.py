@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import ml_dtypes
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from wgpu_ep.cpu import open_on_cpu
 from wgpu_ep.errors import InputError, ModelError, UnsupportedError, WgpuEpError
 from wgpu_ep.models import SEEDED, pretrained, seeded, store
 from wgpu_ep.models.demo import load_task
@@ -30,16 +30,9 @@ def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("WGPU_EP_CACHE", str(tmp_path / "cache"))
 
 
-def open_session(path):
-    options = onnxruntime.SessionOptions()
-    # Without this, uint8 x int8 products saturate on x86 processors that lack VNNI.
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-
-
 def run(path, ids, past=(), mask=None):
     """Run any of the architectures; `past` is the state outputs of an earlier run."""
-    session = open_session(path)
+    session = open_on_cpu(path)
     batch, length = ids.shape
     start = past[0].shape[-2] if past else 0
     known = {
@@ -208,7 +201,7 @@ def test_local_checkpoint_brings_its_own_task_and_labels(tmp_path, head, task_na
     task = load_task(model=folder)
     texts = ["Red [MASK] blue [MASK]"]
     (feed,) = task.feeds(texts)
-    answers = task.answers(texts, open_session(task.model_file()).run(None, feed))
+    answers = task.answers(texts, open_on_cpu(task.model_file()).run(None, feed))
     assert (task.name, len(answers)) == (task_name, questions)
     assert feed["input_ids"].tolist() == [[2, 5, 4, 7, 4, 3]]
     assert {choice.label for answer in answers for choice in answer.choices} <= set(WORDS)

@@ -13,7 +13,7 @@ from wgpu_ep.cli.profile_view import print_profile
 from wgpu_ep.gpu import timers
 from wgpu_ep.gpu.meter import metered
 from wgpu_ep.parity.inputs import make_inputs
-from wgpu_ep.profiling import profile_program, profile_session, write_trace
+from wgpu_ep.profiling import write_trace
 
 PHASES = ["plan", "upload", "record", "wait", "copy"]
 X = {"x": np.arange(-6, 6, dtype=np.float32).reshape(3, 4)}
@@ -34,7 +34,7 @@ def printed(profile):
 
 def test_a_profile_covers_each_dispatch_once(decoder):
     session, feeds = decoder
-    profile = profile_session(session, feeds)
+    profile = session.profile(feeds)
     dispatches = session.program.latest.plan.dispatches
     assert [each.kernel for each in profile.dispatches] == [d.step.kernel for d in dispatches]
     assert list(profile.host_seconds()) == PHASES
@@ -50,8 +50,9 @@ def test_a_profile_covers_each_dispatch_once(decoder):
 def test_a_profiled_call_gives_the_ordinary_outputs_across_query_sets(decoder, monkeypatch):
     monkeypatch.setattr(timers, "_SET_SIZE", 32)
     session, feeds = decoder
-    outputs = session.loaded.model.graph.outputs
-    arrays, profile = profile_program(session.program, session.feeds.check(feeds), outputs)
+    with session.profiled() as profiles:
+        arrays = session.run(None, feeds)
+    (profile,) = profiles
     for profiled, ordinary in zip(arrays, session.run(None, feeds), strict=True):
         np.testing.assert_array_equal(profiled, ordinary)
     starts = [each.start for each in profile.dispatches]
@@ -70,7 +71,7 @@ def test_an_ordinary_call_takes_no_timestamps(decoder, monkeypatch):
 @pytest.mark.parametrize("name", ["wgpu", "dawn"])
 def test_the_trace_has_a_track_for_the_host_and_one_for_the_gpu(name, tmp_path):
     relu = node("Relu", ["x"], name='a "quoted" </name>')
-    profile = profile_session(open_session(make_model(relu, X), DEVICES[name]), X)
+    profile = open_session(make_model(relu, X), DEVICES[name]).profile(X)
     write_trace([profile], tmp_path / "trace.json")
     events = [e for e in json.loads((tmp_path / "trace.json").read_text()) if e["ph"] == "X"]
     host, gpu = {e["name"]: e for e in events if e["tid"] == 0}, events[-1]
@@ -81,7 +82,7 @@ def test_the_trace_has_a_track_for_the_host_and_one_for_the_gpu(name, tmp_path):
 
 
 def test_without_timestamps_there_are_host_times():
-    profile = profile_session(open_session(make_model(node("Relu", ["x"]), X), DEVICES["core"]), X)
+    profile = open_session(make_model(node("Relu", ["x"]), X), DEVICES["core"]).profile(X)
     assert list(profile.host_seconds()) == PHASES and not profile.dispatches
     assert "no timestamps" in printed(profile)
 
@@ -91,7 +92,7 @@ def test_a_model_with_nodes_on_the_cpu_is_profiled_whole():
     nodes = [node("Relu", ["x"], ["a"]), node("Det", ["a"], ["b"]), node("Neg", ["b"])]
     with pytest.warns(wgpu_ep.FallbackWarning):
         session = wgpu_ep.InferenceSession(make_model(nodes, feeds))
-    profile = profile_session(session, feeds)
+    profile = session.profile(feeds)
     assert [each.sources[0].op_type for each in profile.dispatches] == ["Relu", "Neg"]
     assert set(profile.host_seconds()) == {*PHASES, "CPU nodes"}
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,6 @@ from wgpu_ep.dtypes import Array, device_dtype, to_device_bytes
 from wgpu_ep.errors import InputError
 from wgpu_ep.gpu.device import Device
 from wgpu_ep.gpu.memory import Memory
-from wgpu_ep.options import PROVIDER
 from wgpu_ep.resident import DeviceArray, Feed
 
 if TYPE_CHECKING:
@@ -114,17 +112,8 @@ class IOBinding:
             raise InputError("no output is bound")
         # While the binding holds a longer cache, a shorter one cannot be continued in place.
         self._outputs = None
-        session, names, on_gpu = self._session, list(self._on_gpu), self._on_gpu.values()
-        # With nodes on the CPU, values pass through the host whatever they were bound to.
-        whole = session.get_providers() == [PROVIDER]
-        device = session.program.device if whole else None
-        feeds = {name: value.feed(device) for name, value in self._inputs.items()}
-        if whole:
-            outputs = session.select_outputs(names)
-            resident = list(itertools.compress(outputs, on_gpu))
-            results = session.program.run(session.feeds.check(feeds), outputs, resident)
-        else:
-            results = session.run(names, feeds)
+        on_gpu = list(self._on_gpu.values())
+        results = self._session.run_resident(self._inputs, list(self._on_gpu), on_gpu)
         self._outputs = [OrtValue(*pair) for pair in zip(results, on_gpu, strict=True)]
 
 

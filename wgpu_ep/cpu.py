@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -56,11 +57,17 @@ class CpuProgram:
             ir_version=max(model.ir_version, _OPTIONAL_INPUTS_IR_VERSION),
             opset_imports=[onnx.helper.make_opsetid(*each) for each in model.opset_imports.items()],
         )
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = _FATAL_ONLY
-        for name, value in self._session_options.items():
-            setattr(options, name, value)
-        return onnxruntime.InferenceSession(proto.SerializeToString(), options, [CPU_PROVIDER])
+        return open_on_cpu(proto.SerializeToString(), **self._session_options)
+
+
+def open_on_cpu(model: Path | bytes, **session_options: Any) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    # Otherwise uint8 x int8 products saturate on x86 without VNNI, enough to flip a classifier.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    for name, value in session_options.items():
+        setattr(options, name, value)
+    return onnxruntime.InferenceSession(model, options, [CPU_PROVIDER])
 
 
 def require_known(parts: Sequence[Partition], loaded: LoadedModel) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from wgpu_ep.devices import open_device
-from wgpu_ep.dtypes import Array, is_supported
+from wgpu_ep.dtypes import is_supported
 from wgpu_ep.errors import DeviceError, FallbackWarning, UnsupportedError
 from wgpu_ep.feeds import is_tensor
 from wgpu_ep.gpu import timers
@@ -31,7 +31,10 @@ from wgpu_ep.settings import Settings
 if TYPE_CHECKING:
     from wgpu_ep.cpu import CpuProgram
 
-Runner: TypeAlias = Callable[[Program, dict[ir.Value, Any], Sequence[ir.Value]], list[Array]]
+# Stands in for `Program.run`.
+Runner: TypeAlias = Callable[
+    [Program, dict[ir.Value, Any], Sequence[ir.Value], Sequence[ir.Value]], list[Any]
+]
 
 
 class Executor:
@@ -73,8 +76,15 @@ class Executor:
         return bool(self.programs) and self.programs[0].device.lost
 
     def run(
-        self, feeds: dict[ir.Value, Any], outputs: Sequence[ir.Value], runner: Runner
+        self,
+        feeds: dict[ir.Value, Any],
+        outputs: Sequence[ir.Value],
+        resident: Sequence[ir.Value],
+        runner: Runner = Program.run,
     ) -> list[Any]:
+        """The outputs in `resident` stay on the GPU, if the whole model runs there."""
+        if self.whole:
+            return runner(self.whole, feeds, outputs, resident)
         wanted = set(outputs)
         for part in reversed(self.partitions):
             if not wanted.isdisjoint(part.outputs):
@@ -84,7 +94,7 @@ class Executor:
             if results := [value for value in part.outputs if value in wanted and value.producer()]:
                 given = {value: values[value] for value in part.inputs if value in values}
                 if isinstance(program, Program):
-                    arrays = runner(program, _tensors(part, given), results)
+                    arrays = runner(program, _tensors(part, given), results, ())
                 else:
                     arrays = program.run(given, results)
                 values.update(zip(results, arrays, strict=True))

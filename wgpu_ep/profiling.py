@@ -13,18 +13,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from wgpu_ep.dtypes import Array
+from wgpu_ep.executor import Executor
 from wgpu_ep.gpu import timers
 from wgpu_ep.lowering import Source
 from wgpu_ep.program import Program
 from wgpu_ep.resident import Feed
-
-if TYPE_CHECKING:
-    from wgpu_ep.session import InferenceSession
 
 _CPU_NODES = "CPU nodes"
 _OVERHEAD = "profiler"
@@ -105,42 +102,40 @@ class Profile:
         return sorted(totals, key=lambda total: -total.seconds)
 
 
-def profile_session(session: InferenceSession, feeds: Mapping[str, Any]) -> Profile:
-    """Profile one call. Run the session once before, or `plan` includes compiling its shaders."""
-    executor = session._current()
-    whole = Profile(str(session.device.adapter))
-    checked = session.feeds.check(feeds)
+def profile_run(
+    executor: Executor,
+    feeds: dict[ir.Value, Any],
+    outputs: Sequence[ir.Value],
+    resident: Sequence[ir.Value],
+) -> tuple[list[Any], Profile]:
+    """`executor.run(feeds, outputs, resident)`, with the profile of that call."""
+    profile = Profile(str(executor.programs[0].device.adapter) if executor.programs else "no GPU")
     since = time.perf_counter()
 
     def note_cpu_nodes() -> None:
         if executor.whole is None:
-            whole.host.append(HostSpan(_CPU_NODES, since, time.perf_counter() - since))
+            profile.host.append(HostSpan(_CPU_NODES, since, time.perf_counter() - since))
 
-    def run_partition(
-        program: Program, given: dict[ir.Value, Array], outputs: Sequence[ir.Value]
-    ) -> list[Array]:
+    def run_partition(program: Program, *arguments: Any) -> list[Any]:
         nonlocal since
         note_cpu_nodes()
-        arrays, part = profile_program(program, given, outputs)
-        whole.host += part.host
-        whole.dispatches += part.dispatches
+        arrays = _profile_program(profile, program, *arguments)
         since = time.perf_counter()
         return arrays
 
-    executor.run(checked, executor.outputs, run_partition)
+    results = executor.run(feeds, outputs, resident, run_partition)
     note_cpu_nodes()
-    return whole
+    return results, profile
 
 
-def profile_program(
+def _profile_program(
+    profile: Profile,
     program: Program,
     feeds: Mapping[ir.Value, Feed],
     outputs: Sequence[ir.Value],
-    resident: Sequence[ir.Value] = (),
-) -> tuple[list[Any], Profile]:
-    """`program.run(feeds, outputs, resident)`, with the profile of that call."""
+    resident: Sequence[ir.Value],
+) -> list[Any]:
     device = program.device
-    profile = Profile(str(device.adapter))
     with device.using():
         with profile.phase("plan"):
             replay, values = program.prepare(feeds, outputs, resident)
@@ -167,11 +162,11 @@ def profile_program(
         spans = stamps.read().tolist() if stamps else []
     # WebGPU does not relate its clock to the host's, so the GPU's work is placed by its end.
     origin = waited.start + waited.seconds - max((end for _, end in spans), default=0.0)
-    profile.dispatches = [
+    profile.dispatches += [
         DispatchSpan(each.step.kernel, each.stage, each.sources, origin + start, end - start)
         for each, (start, end) in zip(dispatches, spans, strict=False)
     ]
-    return arrays, profile
+    return arrays
 
 
 def write_trace(profiles: Iterable[Profile], path: str | os.PathLike[str]) -> None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-import functools
 import itertools
 import os
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -28,7 +28,7 @@ from wgpu_ep.graph.rewrites import rewrite
 from wgpu_ep.options import CPU_PROVIDER, PROVIDER
 from wgpu_ep.partition import Partition
 from wgpu_ep.plan.nodes import bind_nodes, require_supported
-from wgpu_ep.profiling import Profile, profile_program, write_trace
+from wgpu_ep.profiling import Profile, profile_run, write_trace
 from wgpu_ep.program import Program
 from wgpu_ep.settings import ProviderOptions, Providers, Settings, read_settings
 
@@ -71,7 +71,7 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Array]:
         """The named outputs, or all of them for None. The arrays belong to the caller."""
-        return self._run(output_names, lambda _: input_feed, self._profiles)
+        return self._run(output_names, lambda _: input_feed)
 
     def run_resident(
         self, inputs: Mapping[str, OrtValue], output_names: Sequence[str], on_gpu: Sequence[bool]
@@ -82,7 +82,7 @@ class InferenceSession:
             device = whole.device if whole else None
             return {name: value.feed(device) for name, value in inputs.items()}
 
-        return self._run(output_names, feeds, self._profiles, on_gpu)
+        return self._run(output_names, feeds, on_gpu)
 
     def io_binding(self) -> IOBinding:
         from wgpu_ep.binding import IOBinding
@@ -123,11 +123,20 @@ class InferenceSession:
             dict(model.metadata_props),
         )
 
-    def profile(self, input_feed: Mapping[str, Any]) -> list[Profile]:
-        """Run once, and give the profile of each partition on the GPU."""
-        profiles: list[Profile] = []
-        self._run(None, lambda _: input_feed, profiles)
-        return profiles
+    @contextlib.contextmanager
+    def profiled(self) -> Iterator[list[Profile]]:
+        """A list that gains the profile of each run made during the block."""
+        before, self._profiles = self._profiles, []
+        try:
+            yield self._profiles
+        finally:
+            self._profiles = before
+
+    def profile(self, input_feed: Mapping[str, Any]) -> Profile:
+        """Profile one call. Run once before, or `plan` includes compiling the shaders."""
+        with self.profiled() as profiles:
+            self.run(None, input_feed)
+        return profiles[-1]
 
     def end_profiling(self) -> str:
         """Stop profiling, write the runs so far as a Chrome trace, and give the file's name."""
@@ -223,17 +232,19 @@ class InferenceSession:
         self,
         names: Sequence[str] | None,
         given: Callable[[Program | None], Mapping[str, Any]],
-        profiles: list[Profile] | None,
         on_gpu: Sequence[bool] = (),
     ) -> list[Any]:
         while True:
             executor = self._current()
             whole = executor.whole
             feeds, outputs = self.feeds.check(given(whole)), self._select(executor, names)
+            resident = list(itertools.compress(outputs, on_gpu))
             try:
-                if whole and profiles is None:
-                    return whole.run(feeds, outputs, list(itertools.compress(outputs, on_gpu)))
-                results = executor.run(feeds, outputs, functools.partial(_run_partition, profiles))
+                if (profiles := self._profiles) is None:
+                    results = executor.run(feeds, outputs, resident)
+                else:
+                    results, profile = profile_run(executor, feeds, outputs, resident)
+                    profiles.append(profile)
             except UnsupportedError as error:
                 if CPU_PROVIDER not in self._settings.providers:
                     raise
@@ -265,16 +276,3 @@ class InferenceSession:
         if (executor := self._executor).lost:
             self._replace(executor)
         return self._executor
-
-
-def _run_partition(
-    profiles: list[Profile] | None,
-    program: Program,
-    feeds: dict[ir.Value, Any],
-    outputs: Sequence[ir.Value],
-) -> list[Array]:
-    if profiles is None:
-        return program.run(feeds, outputs)
-    arrays, profile = profile_program(program, feeds, outputs)
-    profiles.append(profile)
-    return arrays

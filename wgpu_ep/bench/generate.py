@@ -4,8 +4,6 @@ import functools
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
-from unittest import mock
 
 import numpy as np
 
@@ -20,8 +18,7 @@ from wgpu_ep.errors import ModelError
 from wgpu_ep.generation import Decoder
 from wgpu_ep.models.store import Progress, silent
 from wgpu_ep.parity.inputs import make_inputs
-from wgpu_ep.profiling import Profile, profile_program
-from wgpu_ep.program import Program
+from wgpu_ep.profiling import Profile
 from wgpu_ep.session import InferenceSession
 
 
@@ -128,8 +125,9 @@ def bench_generate(
             row.decode_ratio = decode.median_ms / rows[0].decode.median_ms
     costs = _step_costs(contenders[0].session, ours, pieces)
     if profiles is not None:
-        first, *_, last = _profile_steps(contenders[0].session.program, ours, pieces)
-        profiles |= {"the prefill": first, "the last step": last}
+        with contenders[0].session.profiled() as each_step:
+            _Generation(ours, pieces).logits()
+        profiles |= {"the prefill": each_step[0], "the last step": each_step[-1]}
     entries = list(map(Entry.of, entered))
     return GenerateReport(lineup.model, machine, entries, batch, prompt, steps, rows, costs)
 
@@ -142,20 +140,6 @@ def _decoder(contender: Contender) -> Decoder:
         return Decoder(contender.session, "webgpu" if on_gpu else "cpu")
     except ModelError as error:
         raise ModelError(f"{contender.path}: {error}") from None
-
-
-def _profile_steps(program: Program, decoder: Decoder, pieces: Sequence[Array]) -> list[Profile]:
-    """Under the decoder's own binding, so that the cache is appended to in place."""
-    profiles = []
-
-    def run(*arguments: Any) -> list[Any]:
-        results, profile = profile_program(program, *arguments)
-        profiles.append(profile)
-        return results
-
-    with mock.patch.object(program, "run", run):
-        _Generation(decoder, pieces).logits()
-    return profiles
 
 
 def _step_costs(session: InferenceSession, decoder: Decoder, pieces: Sequence[Array]) -> StepCosts:

@@ -19,7 +19,7 @@ from wgpu_ep.bench.timing import Timing, Turn, burst, interleave, timed
 from wgpu_ep.dtypes import Array
 from wgpu_ep.models.store import Progress, silent
 from wgpu_ep.parity.inputs import make_inputs
-from wgpu_ep.profiling import Profile, profile_session
+from wgpu_ep.profiling import Profile
 
 _SEED = 0
 
@@ -90,7 +90,7 @@ def bench_model(
         memory = measure_memory(ours.path, lineup.options, feeds[ours.path]) if overheads else None
         report.shapes.append(ShapeResult(label, rows, memory))
         if profiles is not None:
-            profiles[label] = profile_session(ours.session, feeds[ours.path])
+            profiles[label] = ours.session.profile(feeds[ours.path])
 
     if overheads:
         progress("Timing new lengths and run_model")

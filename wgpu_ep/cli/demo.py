@@ -19,7 +19,7 @@ from wgpu_ep.devices import SLOW_NOTICE, provide_adapter
 from wgpu_ep.dtypes import Array
 from wgpu_ep.errors import InputError
 from wgpu_ep.generation import Decoder
-from wgpu_ep.options import CPU_PROVIDER, PROVIDER
+from wgpu_ep.options import PROVIDER
 from wgpu_ep.session import InferenceSession
 
 if TYPE_CHECKING:
@@ -64,10 +64,8 @@ def demo(
     else:
         session, feeds = _encode(console, load, model, task, given)
     if profile:
-        from wgpu_ep.profiling import profile_session
-
         session.run(None, feeds)
-        report_profile(console, profile_session(session, feeds), trace)
+        report_profile(console, session.profile(feeds), trace)
 
 
 Loader = Callable[[Path, Callable[[str], None]], InferenceSession]
@@ -76,6 +74,7 @@ Loader = Callable[[Path, Callable[[str], None]], InferenceSession]
 def _encode(
     console: Console, load: Loader, model: str | None, name: str | None, given: list[str]
 ) -> tuple[InferenceSession, dict[str, Array]]:
+    from wgpu_ep.cpu import open_on_cpu
     from wgpu_ep.models.demo import load_task
 
     with progress() as report:
@@ -86,7 +85,7 @@ def _encode(
         session = load(path, report)
         ours, our_seconds = _time(session, feeds)
         report("Running onnxruntime on the CPU")
-        theirs, their_seconds = _time(_on_the_cpu(path), feeds)
+        theirs, their_seconds = _time(open_on_cpu(path), feeds)
 
     answers, expected = task.answers(texts, ours), task.answers(texts, theirs)
     for answer in answers:
@@ -113,17 +112,6 @@ def _encode(
         console.print("One flipped int8 rounding can move outputs by 0.1. To check every node:")
         console.print(f"  wgpu-ep compare {path}", soft_wrap=True)
     return session, feeds[0]
-
-
-def _on_the_cpu(path: Path) -> Any:
-    import onnxruntime
-
-    from wgpu_ep.parity.corrections import reference_saturates
-
-    options = onnxruntime.SessionOptions()
-    if reference_saturates():
-        options.add_session_config_entry("session.x64quantprecision", "1")
-    return onnxruntime.InferenceSession(path, options, [CPU_PROVIDER])
 
 
 def _time(session: Any, feeds: Sequence[dict[str, Array]]) -> tuple[list[Array], float]:

@@ -14,7 +14,6 @@ from wgpu_ep.cli.profile_view import DEFAULT_TRACE, ProfileOption, TraceOption, 
 from wgpu_ep.errors import InputError
 from wgpu_ep.parity.distance import is_numeric
 from wgpu_ep.plan.nodes import describe_refusals
-from wgpu_ep.profiling import profile_session
 from wgpu_ep.tensor import describe
 
 _PREVIEW = 4
@@ -47,7 +46,7 @@ def run(
         step("Running the model" + ("" if inputs or text else " on seeded inputs"))
         feeds = choice.inputs(session.loaded.model, model)
         arrays = session.run(None, feeds)
-        timings = profile_session(session, feeds) if profile else None
+        timings = session.profile(feeds) if profile else None
     if refusals := describe_refusals(b for part in session.partitions for b in part.nodes):
         messages().print(f"These ran on the CPU:{refusals}", soft_wrap=True)
 

@@ -97,7 +97,7 @@ class Planner:
         dispatches = [self._dispatch(each, walker) for each in emitted]
         steps = [each.step for each in emitted]
         bound = dict.fromkeys([*(s for each in dispatches for s in each.storages), *kept])
-        stays = {result.storage for result in results if result.resident}
+        stays = {result.storage for result in results if result.storage and result.resident}
         blocks = [
             _block_plan(walker, storage, results)
             for storage in bound
