@@ -10,7 +10,7 @@ import math
 import weakref
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from wgpu_ep.dtypes import Array, DType
@@ -62,7 +62,7 @@ def lend(feeds: Sequence[Feed]) -> list[Feed]:
             return feed
         if any(other.shape[-2] > feed.shape[-2] for other in feed.block.arrays):
             return feed
-        return replace(feed, room=feed.block.shape[-2])
+        return DeviceArray(feed.block, feed.dtype, feed.shape, room=feed.block.shape[-2])
 
     return [lent(feed) for feed in feeds]
 

@@ -106,8 +106,8 @@ class Recording:
 
     def __init__(self, literals: list[Any], steps: list[Step], volatile: set[int]) -> None:
         self._last = literals
-        self._steps = steps
-        self._volatile_steps = [step for step in steps if step.slot in volatile]
+        self._steps = [(step.slot, step.function, _picker(step.arguments)) for step in steps]
+        self._volatile_steps = [step for step in self._steps if step[0] in volatile]
 
     def replay(self, arrays: Sequence[Any]) -> list[Any] | None:
         """The value of every slot for these inputs, or None if the plan does not hold for them."""
@@ -116,16 +116,22 @@ class Recording:
         repeated = shapes == values[Tape.SHAPES]
         values[Tape.SHAPES], values[Tape.ARRAYS] = shapes, arrays
         try:
-            for slot, function, arguments in self._volatile_steps if repeated else self._steps:
-                values[slot] = function(*[values[argument] for argument in arguments])
+            for slot, function, pick in self._volatile_steps if repeated else self._steps:
+                values[slot] = function(*pick(values))
         except Exception:
             # A failed check counts as a failed guard: lowering again raises it under a node's name.
             return None
         if not repeated:
             self._last = values.copy()
-            for slot in (Tape.ARRAYS, *(step.slot for step in self._volatile_steps)):
+            for slot in (Tape.ARRAYS, *(step[0] for step in self._volatile_steps)):
                 self._last[slot] = None
         return values
+
+
+def _picker(slots: tuple[int, ...]) -> Callable[[list[Any]], Sequence[Any]]:
+    if len(slots) > 1:
+        return operator.itemgetter(*slots)
+    return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
 
 
 def _arithmetic(function: Callable[[int, int], int], reflected: bool = False) -> Any:
@@ -166,7 +172,8 @@ class Traced:
     def slot(self) -> int:
         if self.coefficient == 1 and len(self.factors) == 1:
             return self.factors[0]
-        return self.tape.apply(_product, self.tape.literal(self.coefficient), *self.factors)
+        slots = [*self.factors, *[self.tape.literal(self.coefficient)] * (self.coefficient != 1)]
+        return self.tape.apply(operator.mul if len(slots) == 2 else _product, *slots)
 
     def _monomial(self, coefficient: int, factors: Iterable[int]) -> Any:
         factors = tuple(sorted(factors))

@@ -40,7 +40,7 @@ def demo(
         ),
     ] = None,
     model: Annotated[
-        str | None, typer.Option(metavar="DIR", help="A local checkpoint, or a name on the hub.")
+        str | None, typer.Option(metavar="DIR", help="A local checkpoint folder.")
     ] = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="The most that generate writes.")] = 96,
     adapter: AdapterOption = "auto",

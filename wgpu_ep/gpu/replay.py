@@ -9,6 +9,7 @@ from wgpu_ep.dtypes import Array, device_dtype, to_device_bytes
 from wgpu_ep.errors import InputError, LimitError
 from wgpu_ep.gpu.device import Buffer
 from wgpu_ep.gpu.memory import Memory
+from wgpu_ep.gpu.native import record_dispatches
 from wgpu_ep.plan.planner import BlockPlan, Dispatch, Plan, Result
 from wgpu_ep.resident import Block
 from wgpu_ep.tensor import Constant, Counters, Storage
@@ -101,18 +102,9 @@ class Replay:
 
     def record(self, encoder: Any, start: int, stop: int, **options: Any) -> None:
         compute = encoder.begin_compute_pass(**options)
-        current = None
-        for pipeline, group, grid in zip(
-            self._pipelines[start:stop], self._bind_groups[start:stop], self.grids[start:stop],
-            strict=True,
-        ):  # fmt: skip
-            if not grid[0]:  # besides being empty, it may bind one cache both ways
-                continue
-            if pipeline is not current:
-                compute.set_pipeline(pipeline.handle)
-                current = pipeline
-            compute.set_bind_group(0, group)
-            compute.dispatch_workgroups(*grid)
+        columns = self._pipelines, self._bind_groups, self.grids
+        dispatches = zip(*(column[start:stop] for column in columns), strict=True)
+        record_dispatches(self.device, compute, dispatches)
         compute.end()
 
     def finish(self, encoder: Any, values: list[Any]) -> list[Any]:

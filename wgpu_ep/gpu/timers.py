@@ -1,12 +1,12 @@
 """The runtime's side of profiling: GPU timestamps."""
 
-import importlib
 from typing import Any
 
 import numpy as np
 
 from wgpu_ep.dtypes import Array
 from wgpu_ep.gpu.device import Device
+from wgpu_ep.gpu.native import seconds_per_tick
 from wgpu_ep.gpu.replay import Replay
 
 _SET_SIZE = 4096  # the most queries that WebGPU allows in a set
@@ -63,7 +63,7 @@ class Timestamps:
         ticks = np.frombuffer(data, np.int64).reshape(-1, 2)
         # A driver may leave the stamps of an empty dispatch at zero, or a pair out of order.
         ticks = np.maximum(ticks, np.maximum.accumulate(ticks[:, :1]))
-        return np.asarray((ticks - ticks[0, 0]) * _seconds_per_tick(self._device))
+        return np.asarray((ticks - ticks[0, 0]) * seconds_per_tick(self._device))
 
 
 def wait(device: Device) -> None:
@@ -74,12 +74,3 @@ def wait(device: Device) -> None:
     submit(device, encoder.finish())
     marker.map_sync("READ_NOSYNC")
     marker.unmap()
-
-
-def _seconds_per_tick(device: Device) -> float:
-    """Dawn converts to nanoseconds. wgpu gives the GPU's own ticks, and wraps no call for their
-    length, which is 1 ns on NVIDIA but tens of them on AMD and Intel."""
-    if device.adapter.runtime == "dawn":
-        return 1e-9
-    native = importlib.import_module("wgpu.backends.wgpu_native._ffi").lib
-    return 1e-9 * float(native.wgpuQueueGetTimestampPeriod(device.handle.queue._internal))
