@@ -171,7 +171,9 @@ def attend(
     }
     aligned = all(size % 4 == 0 for size in (head_size, value_size, *layout.values()))
     rows = queries * group_size
-    tile = _choose_tile(graph.target, batch * kv_heads, queries, rows, head_size, value_size)
+    # Without a cache few queries mean few keys, which is too little work to merit another plan.
+    few = not same(queries, key.shape[2]) and queries <= _FEW_QUERIES
+    tile = _choose_tile(graph.target, batch * kv_heads, few, rows, head_size, value_size)
     out = graph.new(query.dtype, (batch, queries, heads, value_size))
     step = Attend(
         out=out,
@@ -192,7 +194,7 @@ def attend(
         **operands,  # type: ignore[arg-type]
         **{name: size // 4 if aligned else size for name, size in layout.items()},  # type: ignore[arg-type]
     )
-    if graph.target.software or queries > _FEW_QUERIES or step.workgroups() >= _BUSY_WORKGROUPS:
+    if graph.target.software or not few or step.workgroups() >= _BUSY_WORKGROUPS:
         graph.emit(step, "attend")
         return out
 
@@ -220,9 +222,9 @@ def _count_splits(workgroups: int) -> int:
 
 
 def _choose_tile(
-    target: Target, lines: int, queries: int, rows: int, head_size: int, value_size: int
+    target: Target, lines: int, few_queries: bool, rows: int, head_size: int, value_size: int
 ) -> AttendTile:
-    if queries <= _FEW_QUERIES:
+    if few_queries:
         lanes = 8 if target.software else min(round_up(ceil_div(value_size, 4), 16), 32)
         tile = AttendTile(lanes, 1 if rows == 1 or target.software else 2, 1 + (rows > 1), False)
         return tile.fitted(head_size, value_size)

@@ -26,7 +26,7 @@ def test_new_lengths_need_no_new_plan_or_shader(name):
     session.run(None, feeds(3, 40))
     compiled, weights = session.device.compiled, session.program.memory.weight_bytes
     bind_groups = session.program.latest.bind_groups_built
-    for batch, length in [(1, 17), (2, 33), (3, 9), (1, 40)]:
+    for batch, length in [(1, 17), (2, 33), (3, 9), (5, 4), (1, 40)]:
         fresh = open_session(seeded("tiny-bert"), DEVICES[name]).run(None, feeds(batch, length))
         np.testing.assert_array_equal(session.run(None, feeds(batch, length)), fresh)
     assert session.program.plans_made == 1
@@ -42,3 +42,13 @@ def test_plans_share_weights_and_survive_a_growing_pool():
     np.testing.assert_array_equal(session.run(None, feeds(1, 1)), first)
     assert session.program.plans_made == 2
     assert session.program.memory.weight_bytes == weights
+
+
+def test_the_pool_has_room_for_longer_texts_within_the_memory_target():
+    with open_session(seeded("minilm")) as session:
+        session.run(None, feeds(1, 4))
+        replay, memory = session.program.latest, session.program.memory
+        built = replay.bind_groups_built
+        assert memory.pool_bytes < 0.2 * memory.weight_bytes
+        session.run(None, feeds(1, 100))
+        assert session.program.latest is replay and replay.bind_groups_built == built

@@ -1,7 +1,7 @@
 """What a call costs beside its GPU time: host time, `run_model`'s look-up, and memory."""
 
 import statistics
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -61,16 +61,17 @@ def measure_memory(path: Path, options: Options, feeds: dict[str, Array]) -> Mem
 
 
 def measure_new_lengths(
-    session: InferenceSession, feeds_at: Callable[[int], dict[str, Array]], seen: Collection[int]
+    session: InferenceSession, feeds_at: Callable[[int], dict[str, Array]], seen: int, longest: int
 ) -> NewLengths | None:
-    """At lengths drawn from below the longest one seen. None if the model has no such length."""
+    """On a fresh session, after one call at `seen`. None if the model has no other length."""
 
     def shapes_at(length: int) -> list[tuple[int, ...]]:
         return [array.shape for array in feeds_at(length).values()]
 
-    unseen = [length for length in range(2, max(seen)) if length not in seen]
-    if not unseen or shapes_at(unseen[0]) == shapes_at(max(seen)):
+    unseen = [length for length in range(2, longest + 1) if length != seen]
+    if not unseen or shapes_at(unseen[0]) == shapes_at(seen):
         return None
+    session.run(None, feeds_at(seen))
     lengths: list[int] = np.random.default_rng(0).permutation(unseen)[:_NEW_LENGTHS].tolist()
     device, program = session.device, session.program
     plans, shaders = program.plans_made, device.compiled

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from wgpu_ep.bench.check import Check, Reference
-from wgpu_ep.bench.contenders import Contender, Lineup, enter, excused
+from wgpu_ep.bench.contenders import Contender, Lineup, enter, excused, open_ours
 from wgpu_ep.bench.overheads import (
     MemoryUse,
     NewLengths,
@@ -95,10 +95,10 @@ def bench_model(
     if overheads:
         progress("Timing new lengths and run_model")
         batch, length = min(shapes, key=lambda shape: shape[0] * shape[1])
-        seen = {length for _, length in shapes}
-        report.new_lengths = measure_new_lengths(
-            ours.session, functools.partial(feeds_at, batch), seen
-        )
+        longest = max(length for _, length in shapes)
+        with open_ours(ours.path, lineup.options) as fresh:
+            at_length = functools.partial(feeds_at, batch)
+            report.new_lengths = measure_new_lengths(fresh, at_length, length, longest)
         report.run_model_extra_ms = measure_run_model(
             ours.session, ours.path, feeds_at(batch, length), rounds
         )

@@ -13,6 +13,7 @@ from wgpu_ep.tensor import Constant
 from wgpu_ep.tracing import round_up
 
 _FLUSH_BYTES = 16 << 20
+_MOST_SPARE_BYTES = 64 << 20
 
 
 def capacity(size: int) -> int:
@@ -62,9 +63,19 @@ class Memory:
         size = math.prod(shape) * device_dtype(dtype).itemsize
         return Block(self.device, [self.device.buffer(part) for part in self._split(size)], shape)
 
-    def reserve(self, sizes: Sequence[int]) -> None:
-        if self._grow(self.pool, sizes, self.device.buffer):
+    def reserve(self, sizes: Sequence[int], weight_bytes: int) -> None:
+        """A buffer that grows costs each of its dispatches a bind group, so it takes spare room.
+
+        The room is in proportion to the model, and lets a short text be followed by a long one.
+        """
+
+        def roomy_buffer(size: int) -> Buffer:
+            spare = min(weight_bytes // 10, _MOST_SPARE_BYTES) * size // max(sum(sizes), 1)
             self.generation += 1
+            limit = self.device.target.binding_bytes
+            return self.device.buffer(min(max(capacity(size), size + spare), limit))
+
+        _grow(self.pool, sizes, roomy_buffer)
 
     def download(
         self, encoder: Any, tensors: Sequence[tuple[Sequence[Buffer], int, Array]]
@@ -82,7 +93,7 @@ class Memory:
                     used.append(0)
                 batches[-1].append((buffer, offset, used[-1], piece))
                 used[-1] += round_up(piece.size, 16)
-        self._grow(self._staging, used, lambda size: self.device.buffer(size, "MAP_READ|COPY_DST"))
+        _grow(self._staging, used, self._staging_buffer)
         for staging, batch in zip(self._staging, batches, strict=False):
             for buffer, offset, start, piece in batch:
                 encoder.copy_buffer_to_buffer(
@@ -110,19 +121,18 @@ class Memory:
         limit = self.device.target.binding_bytes
         return [min(size - start, limit) for start in range(0, max(size, 1), limit)]
 
-    def _grow(
-        self, buffers: list[Buffer], sizes: Sequence[int], make: Callable[[int], Buffer]
-    ) -> bool:
-        grown = False
-        for position, size in enumerate(sizes):
-            if position < len(buffers) and buffers[position].size >= size:
-                continue
-            replaced = buffers[position : position + 1]
-            buffers[position : position + 1] = [make(capacity(size))]
-            grown = True
-            for old in replaced:
-                old.destroy()
-        return grown
+    def _staging_buffer(self, size: int) -> Buffer:
+        return self.device.buffer(capacity(size), "MAP_READ|COPY_DST")
+
+
+def _grow(buffers: list[Buffer], sizes: Sequence[int], make: Callable[[int], Buffer]) -> None:
+    for position, size in enumerate(sizes):
+        if position < len(buffers) and buffers[position].size >= size:
+            continue
+        replaced = buffers[position : position + 1]
+        buffers[position : position + 1] = [make(size)]
+        for old in replaced:
+            old.destroy()
 
 
 def _copy_out(staging: Buffer, size: int, batch: list[tuple[Buffer, int, int, Array]]) -> None:

@@ -52,9 +52,11 @@ class Replay:
         self._word_sources, self._size_sources = np.split(sources, [self._word_places.size])
         self._numbers: list[int] | None = None
 
-        counters = (s for each in dispatches for s in each.storages if isinstance(s, Counters))
+        storages = dict.fromkeys(storage for each in dispatches for storage in each.storages)
+        self._weight_bytes = sum(each.nbytes for each in storages if isinstance(each, Constant))
+        counters = (each for each in storages if isinstance(each, Counters))
         self._counter_offsets: dict[Storage, int] = {
-            s: n * _ALIGNMENT for n, s in enumerate(dict.fromkeys(counters))
+            each: number * _ALIGNMENT for number, each in enumerate(counters)
         }
         self._counters = self.device.buffer(len(self._counter_offsets) * _ALIGNMENT)
         self._bind_groups: list[Any] = [None] * len(dispatches)
@@ -164,7 +166,7 @@ class Replay:
         sizes = np.zeros(self.plan.assignment.count, np.int64)
         needed = numbers[self._size_sources] - self._part_starts
         np.maximum.at(sizes, self._part_buffers, needed.clip(0, self.device.target.binding_bytes))
-        self.memory.reserve(sizes.tolist())
+        self.memory.reserve(sizes.tolist(), self._weight_bytes)
 
         self._words[self._word_places] = numbers[self._word_sources]  # negative strides wrap
         self.device.write([self._uniforms], self._words.view(np.uint8))
