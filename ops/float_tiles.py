@@ -45,8 +45,7 @@ _HARDWARE = [
 _SOFTWARE = [
     (1, FloatTile(1, 64, 1, 4)),
     (4, FloatTile(4, 64, 4, 4)),
-    (48, FloatTile(16, 64, 16, 4)),
-    (0, FloatTile(32, 64, 32, 4)),
+    (0, FloatTile(16, 32, 16, 4)),
 ]
 
 

@@ -45,10 +45,11 @@ _MATRIX: Ladder = [
     (4095, Tile("matrix", 64, 64, 32, 32, 128)),
     (0, Tile("matrix", 128, 128, 64, 32, 128)),
 ]
-# Eight invocations are one SIMD register of lavapipe. More than that halves its speed.
+# Eight invocations are one SIMD register of lavapipe. More than that halves its speed. The bytes of
+# two columns fit AVX2's sixteen registers.
 _SOFTWARE: Ladder = [
     (1, _vector(1, 32, 4, 1)),
-    (0, _vector(8, 32, 4, 1)),
+    (0, _vector(8, 16, 2, 1)),
 ]
 
 

@@ -17,7 +17,7 @@ import wgpu_ep
 
 MATMUL = node("MatMul", ["a", "b"])
 TILES = {
-    "wgpu": {1: "direct 1x64", 3: "direct 4x64", 37: "direct 16x64", 70: "direct 32x64"},
+    "wgpu": {1: "direct 1x64", 3: "direct 4x64", 37: "direct 16x32"},
     "core": {1: "vector 1x8", 7: "vector 4x8", 37: "staged 16x32", 515: "staged 64x64"},
 }
 # Dawn is the stricter judge of barriers, and only the hardware tiles have any.
