@@ -188,3 +188,17 @@ def test_huge_tensor_is_refused_from_its_shape(nodes, side):
         finally:
             tracemalloc.stop()
         assert session.program.memory.pool_bytes == session.program.memory.weight_bytes == 0
+
+
+@pytest.mark.parametrize("name", ["wgpu", "dawn"])
+def test_more_than_the_devices_memory_is_refused_before_any_allocation(name, monkeypatch):
+    feeds = {"x": np.ones((1, 1), np.float32), "shape": np.int64([4096, 4096])}
+    nodes = [node("Exp", ["x"], ["a"]), node("Expand", ["a", "shape"], ["b"]), node("Neg", ["b"])]
+    model = make_model(nodes, feeds)
+    session = open_session(model, DEVICES[name])
+    monkeypatch.setattr(session.device, "memory_bytes", 100 << 20)
+    with pytest.raises(wgpu_ep.LimitError, match=r"192 MiB.*100 MiB"):
+        session.run(None, feeds)
+    assert session.program.memory.pool_bytes == 0
+    (small,) = session.run(None, feeds | {"shape": np.int64([2, 3])})
+    assert_matches([small], [np.full((2, 3), -np.e, np.float32)])

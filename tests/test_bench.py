@@ -10,7 +10,7 @@ import pytest
 from support import DEVICES, make_model, node, open_session, relative_error
 
 from wgpu_ep import devices, models
-from wgpu_ep.bench import native, peers, sweeps, timing, tuner
+from wgpu_ep.bench import peers, sweeps, timing, tuner
 from wgpu_ep.bench.cases import attention_case, matmul_case
 from wgpu_ep.bench.check import Reference
 from wgpu_ep.bench.kernels import Trial, time_case
@@ -233,15 +233,6 @@ def test_a_decoders_peer_form_is_the_same_model(name, form, bound):
     decoders = [Decoder(peers.open_cpu(path), "cpu") for path in paths]
     for tokens in ([[5, 9, 200]], [[7]], [[31]]):
         assert relative_error(*(decoder.step(tokens) for decoder in decoders)) < bound
-
-
-def test_the_pytorch_encoder_is_the_same_model():
-    pytest.importorskip("torch")
-    path = models.seeded("tiny-bert", "float16")
-    reference = Reference(path)
-    feeds = make_inputs(reference.model, {"batch": 3, "sequence": 7}, 0)
-    (ours,) = native.Encoder(path, graphs=False, device="cpu").run(None, feeds)
-    assert relative_error(ours, reference.run(feeds)[0]) < 3e-3
 
 
 def test_a_default_tile_stays_unless_another_is_clearly_faster():

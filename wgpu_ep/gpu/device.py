@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import sys
 import threading
 import traceback
 from collections import OrderedDict
@@ -67,6 +69,10 @@ class Device:
             storage_buffers=limits["max-storage-buffers-per-shader-stage"],
             binding_bytes=1 << binding.bit_length() - 1,
         )
+        # WebGPU does not say how much memory a GPU has. Of one that shares the host's, we know.
+        self.memory_bytes: int | None = None
+        if adapter.kind in ("software", "integrated") and sys.platform != "win32":
+            self.memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         if options.tiles == "auto":
             self.target = replace(self.target, tuned=load_tuning(adapter, self.kernel))
         try:
@@ -130,6 +136,14 @@ class Device:
         except Exception as error:
             self.lost = True
             raise DeviceError(f"{self.adapter} was lost; the next run opens it again") from error
+
+    def require_room(self, size: int) -> None:
+        """Shared memory is committed at its first use, when a lack of it ends the process."""
+        if self.memory_bytes is not None and size > self.memory_bytes:
+            raise LimitError(
+                f"the weights, activations and outputs take {size >> 20} MiB at these sizes, but "
+                f"{self.adapter} has at most the machine's {self.memory_bytes >> 20} MiB"
+            )
 
     def buffer(self, size: int, usage: str = TENSOR_USAGE) -> Buffer:
         """Sizes are rounded up, so that a shader may touch the last vec4 whole."""

@@ -25,6 +25,10 @@ def capacity(size: int) -> int:
     return whole if whole <= 256 << 10 else round_up(size, whole // 16)
 
 
+def _spare_bytes(weight_bytes: int) -> int:
+    return min(weight_bytes // 10, _MOST_SPARE_BYTES)
+
+
 class Memory:
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -70,7 +74,7 @@ class Memory:
         """
 
         def roomy_buffer(size: int) -> Buffer:
-            spare = min(weight_bytes // 10, _MOST_SPARE_BYTES) * size // max(sum(sizes), 1)
+            spare = _spare_bytes(weight_bytes) * size // max(sum(sizes), 1)
             self.generation += 1
             limit = self.device.target.binding_bytes
             return self.device.buffer(min(max(capacity(size), size + spare), limit))
@@ -122,7 +126,9 @@ class Memory:
         return [min(size - start, limit) for start in range(0, max(size, 1), limit)]
 
     def _staging_buffer(self, size: int) -> Buffer:
-        return self.device.buffer(capacity(size), "MAP_READ|COPY_DST")
+        # Like the pool, it starts with room for a long text, in proportion to the model.
+        room = _spare_bytes(self.weight_bytes) // 8
+        return self.device.buffer(max(capacity(size), room), "MAP_READ|COPY_DST")
 
 
 def _grow(buffers: list[Buffer], sizes: Sequence[int], make: Callable[[int], Buffer]) -> None:

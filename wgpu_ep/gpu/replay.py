@@ -51,6 +51,8 @@ class Replay:
         self._slots: list[int] = distinct.tolist()
         self._word_sources, self._size_sources = np.split(sources, [self._word_places.size])
         self._numbers: list[int] | None = None
+        results = (each.storage for each in plan.results)
+        self._returned = [plan.byte_sizes[each] for each in results if each in plan.byte_sizes]
 
         storages = dict.fromkeys(storage for each in dispatches for storage in each.storages)
         self._weight_bytes = sum(each.nbytes for each in storages if isinstance(each, Constant))
@@ -85,7 +87,7 @@ class Replay:
         numbers = [values[slot] for slot in self._slots]
         if numbers != self._numbers:
             self._numbers = None
-            self._resize(np.array(numbers, np.int64))
+            self._resize(np.array(numbers, np.int64), sum(values[at] for at in self._returned))
             self._numbers = numbers
         resident = {each.storage: self._block(each, values) for each in self.plan.blocks}
         if self._generation != self.memory.generation or resident != self._resident:
@@ -162,10 +164,12 @@ class Replay:
             return [self._counters]
         return [self.memory.pool[each] for each in self.plan.assignment.buffers[storage]]
 
-    def _resize(self, numbers: Array) -> None:
+    def _resize(self, numbers: Array, returned_bytes: int) -> None:
         sizes = np.zeros(self.plan.assignment.count, np.int64)
         needed = numbers[self._size_sources] - self._part_starts
         np.maximum.at(sizes, self._part_buffers, needed.clip(0, self.device.target.binding_bytes))
+        # An output is also staged, and then copied into an array.
+        self.device.require_room(self._weight_bytes + int(sizes.sum()) + 2 * returned_bytes)
         self.memory.reserve(sizes.tolist(), self._weight_bytes)
 
         self._words[self._word_places] = numbers[self._word_sources]  # negative strides wrap
