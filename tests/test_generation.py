@@ -125,6 +125,21 @@ def test_a_step_costs_the_same_whatever_the_cache_holds(model, name, monkeypatch
     assert len(costs) == 1
 
 
+@pytest.mark.parametrize("model", ["tiny-gpt2", "tiny-llama"])
+def test_memory_is_flat_between_doublings(model):
+    session = open_session(seeded(model))
+    decoder, memory = Decoder(session), session.program.memory
+    decoder.step(tokens(0, 1, 10))
+    held = {}
+    for _ in range(1000):
+        decoder.step([[1]])
+        cache = sum(buffer.size for block in blocks(decoder) for buffer in block.buffers)
+        capacity = blocks(decoder)[0].shape[-2]
+        held.setdefault(capacity, set()).add(cache + memory.pool_bytes + memory.staging_bytes)
+    assert list(held) == [64, 128, 256, 512, 1024]
+    assert all(len(sizes) == 1 for sizes in held.values())
+
+
 def test_old_blocks_are_freed_when_the_cache_doubles():
     decoder = Decoder(open_session(seeded("tiny-gpt2")))
     decoder.step(tokens(0, 1, 60))
