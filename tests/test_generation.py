@@ -135,7 +135,13 @@ def test_memory_is_flat_between_doublings(model):
         decoder.step([[1]])
         cache = sum(buffer.size for block in blocks(decoder) for buffer in block.buffers)
         capacity = blocks(decoder)[0].shape[-2]
-        held.setdefault(capacity, set()).add(cache + memory.pool_bytes + memory.staging_bytes)
+        # A mask is as long as the cache, and its buffer grows at its own times.
+        plan = session.program.latest.plan
+        masks = (
+            plan.assignment.buffers[s][0] for s, name in plan.uploads.items() if "mask" in name
+        )
+        pool = memory.pool_bytes - sum(memory.pool[at].size for at in masks)
+        held.setdefault(capacity, set()).add(cache + pool + memory.staging_bytes)
     assert list(held) == [64, 128, 256, 512, 1024]
     assert all(len(sizes) == 1 for sizes in held.values())
 
