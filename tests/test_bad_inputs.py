@@ -45,6 +45,7 @@ def with_id(value):
         (GOOD | {"input_ids": IDS * 1.0}, "'input_ids' is float64"),
         (GOOD | {"input_ids": [["a"]]}, "input_ids"),
         (GOOD | {"input_ids": None}, "input_ids"),
+        (GOOD | {"input_ids": [[1.5, np.nan]]}, "'input_ids' has values that do not fit int64"),
         (GOOD | {"input_ids": [[1], [2, 3]]}, "'input_ids' is not an array"),
         (GOOD | {"attention_mask": np.ones((2, 5), int)}, r"\[2, 5\]"),
         (GOOD | {"attention_mask": np.ones((3, 8), int)}, r"\[3, 8\]"),
@@ -81,6 +82,7 @@ def test_empty_input_gives_empty_output(bert, shape):
     "form",
     [
         np.ndarray.tolist,
+        lambda array: array.astype(float).tolist(),
         np.asfortranarray,
         lambda array: np.repeat(array, 2, axis=1)[:, ::2],
         lambda array: array[::-1].copy()[::-1],
@@ -88,7 +90,7 @@ def test_empty_input_gives_empty_output(bert, shape):
         lambda array: array.astype(np.int32),
         lambda array: array.astype(">i8"),
     ],
-    ids=["list", "fortran", "strided", "reversed", "read-only", "int32", "big-endian"],
+    ids=["list", "1.0", "fortran", "strided", "reversed", "read-only", "int32", "big-endian"],
 )
 def test_other_forms_of_an_array_simply_work(bert, form):
     session, expected = bert

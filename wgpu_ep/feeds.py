@@ -89,20 +89,20 @@ class _Input:
         return array
 
     def _cast(self, array: Array, dtype: DType, typed: bool) -> Array:
-        """Integers convert if every value survives. Python numbers have no width of their own."""
-        integers = array.dtype.kind in "iub" and dtype.kind in "iub"
+        """Integers convert if every value survives. Python numbers have no type of their own."""
+        integers = array.dtype.kind in ("iub" if typed else "iubf") and dtype.kind in "iub"
         floats = dtype.kind == "f" and (
             np.can_cast(array.dtype, dtype, "equiv") if typed else array.dtype.kind in "iuf"
         )
         text = dtype.kind == "O" and array.dtype.kind in "US"
         if not (integers or floats or text or (array.size == 0 and not typed)):
             raise self._wrong_type(array.dtype)
-        converted = array.astype(dtype)
+        with np.errstate(invalid="ignore"):
+            converted = array.astype(dtype)
         if integers and (converted != array).any():
             raise InputError(f"input {self.value.name!r} has values that do not fit {dtype}")
         return converted
 
     def _wrong_type(self, given: DType) -> InputError:
-        return InputError(
-            f"input {self.value.name!r} is {given}, but the model takes {self._dtype}"
-        )
+        kind = {"U": "text", "S": "text", "O": "not all numbers"}.get(given.kind, given)
+        return InputError(f"input {self.value.name!r} is {kind}, but the model takes {self._dtype}")
