@@ -30,7 +30,7 @@ def import_extra(module: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise WgpuEpError(
-            f"pretrained models need {module}, from the demo extra: pip install 'wgpu-ep[demo]'"
+            f"pretrained models need {module}: install wgpu-ep with its extra 'demo'"
         ) from error
 
 

@@ -210,3 +210,4 @@ def test_import_and_a_gpu_run_load_no_heavy_library(path):
 def test_lazy_names_resolve():
     assert all(callable(getattr(wgpu_ep, name)) for name in ("compare", "OrtValue", "RunOptions"))
     assert not hasattr(wgpu_ep, "missing")
+    assert (wgpu_ep.get_device(), wgpu_ep.__version__.count(".")) == ("GPU", 2)

@@ -1,6 +1,7 @@
 """An ONNX execution provider over WebGPU, for int8 transformers."""
 
 import importlib
+import importlib.metadata
 from typing import Any
 
 from wgpu_ep.errors import (
@@ -15,7 +16,9 @@ from wgpu_ep.errors import (
 from wgpu_ep.feeds import NodeArg
 from wgpu_ep.run import run_model
 from wgpu_ep.session import InferenceSession, ModelMetadata
-from wgpu_ep.settings import get_available_providers
+from wgpu_ep.settings import get_available_providers, get_device
+
+__version__ = importlib.metadata.version("wgpu-ep")
 
 # Imported on first use, so that a service never loads onnxruntime unless it needs to.
 _LAZY = {
@@ -41,6 +44,7 @@ __all__ = [
     "UnsupportedError",
     "WgpuEpError",
     "get_available_providers",
+    "get_device",
     "run_model",
 ]
 

@@ -28,6 +28,11 @@ def get_available_providers() -> list[str]:
     return [PROVIDER, CPU_PROVIDER]
 
 
+def get_device() -> str:
+    """What the package was built for, as in onnxruntime. `wgpu-ep devices` lists the adapters."""
+    return "GPU"
+
+
 def read_settings(
     sess_options: Any, providers: Providers | None, provider_options: ProviderOptions | None
 ) -> Settings:

@@ -52,7 +52,7 @@ def progress() -> Iterator[Callable[[str], None]]:
     """Gives a function that reports a step: on a spinner, or as plain lines when redirected."""
     console = messages()
     if not console.is_terminal:
-        yield console.print
+        yield lambda step: console.print(step, soft_wrap=True)
         return
     with console.status("Starting") as status:
         yield lambda step: status.update(console.render_str(step))
