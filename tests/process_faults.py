@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -209,5 +210,7 @@ def soak(options, runs, shapes):
 
 
 if __name__ == "__main__":
+    # From 3.12, Python itself warns about the fork that is played here.
+    warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
     name, runtime, *arguments = sys.argv[1:]
     globals()[name](DEVICES[runtime], *arguments)

@@ -309,5 +309,5 @@ def test_only_pretrained_models_need_the_demo_extra(monkeypatch):
     for module in ("huggingface_hub", "safetensors", "tokenizers"):
         monkeypatch.setitem(sys.modules, module, None)
     assert seeded("tiny-bert").is_file()
-    with pytest.raises(WgpuEpError, match=r"wgpu-ep\[demo\]"):
+    with pytest.raises(WgpuEpError, match="extra 'demo'"):
         pretrained("minilm")
