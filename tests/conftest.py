@@ -1,3 +1,6 @@
+import wgpu_ep  # noqa: F401  # before onnxruntime, whose telemetry it turns off
+
+# isort: split
 import pytest
 from support import DEVICES
 

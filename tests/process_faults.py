@@ -92,6 +92,7 @@ def fork(options):
 
 def fork_before_the_gpu_is_opened(options):
     if (child := os.fork()) == 0:
+        signal.alarm(120)
         assert_right(projection(options))
         sys.exit(7)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7

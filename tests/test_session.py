@@ -207,6 +207,18 @@ def test_import_and_a_gpu_run_load_no_heavy_library(path):
     assert not ran & {"onnxruntime", "typer", "rich", "torch", "huggingface_hub", "rattler"}
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_loading_onnxruntime_starts_no_telemetry_thread():
+    script = (
+        "import os, wgpu_ep; count = lambda: len(os.listdir('/proc/self/task')); before = count();"
+        "wgpu_ep.SessionOptions(); print(count() - before, os.environ['ORT_DISABLE_TELEMETRY'])"
+    )
+    # onnxruntime also turns it off by itself in CI.
+    plain = {k: v for k, v in os.environ.items() if k not in ("CI", "ORT_DISABLE_TELEMETRY")}
+    output = subprocess.check_output([sys.executable, "-c", script], text=True, env=plain)
+    assert output.split() == ["0", "1"]
+
+
 def test_lazy_names_resolve():
     assert all(callable(getattr(wgpu_ep, name)) for name in ("compare", "OrtValue", "RunOptions"))
     assert not hasattr(wgpu_ep, "missing")

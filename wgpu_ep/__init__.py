@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import os
 from typing import Any
 
 from wgpu_ep.errors import (
@@ -19,6 +20,10 @@ from wgpu_ep.session import InferenceSession, ModelMetadata
 from wgpu_ep.settings import get_available_providers, get_device
 
 __version__ = importlib.metadata.version("wgpu-ep")
+
+# Otherwise importing onnxruntime starts a thread that uploads usage events. That thread can also
+# hang a forked child at exit.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that a service never loads onnxruntime unless it needs to.
 _LAZY = {

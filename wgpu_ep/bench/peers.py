@@ -69,7 +69,6 @@ def _settings() -> Any:
 
 @functools.cache
 def _webgpu_device(software: bool) -> Any:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     if software:
         os.environ["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
     plugin = importlib.import_module(_PLUGIN)
