@@ -111,7 +111,6 @@ def test_minilm_runs_as_the_fused_form_does_on_one_plan(minilm, name):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bert-base", "sst2", "distilgpt2", "smollm2"])
 def test_checkpoint_agrees_with_onnxruntime(name):
     assert_agrees(compare(pretrained(name), dims={"sequence": 10}, fallback=False))
