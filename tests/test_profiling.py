@@ -59,6 +59,19 @@ def test_a_profiled_call_gives_the_ordinary_outputs_across_query_sets(decoder, m
     assert len(starts) > 16 and starts == sorted(starts) and starts[16] < starts[-1]
 
 
+def test_profiling_one_call_leaves_the_calls_of_other_threads_alone(decoder, monkeypatch):
+    session, feeds = decoder
+    check, switched_on = session.feeds.check, []
+
+    def checked(given):
+        switched_on.append(session._profiles is not None)
+        return check(given)
+
+    monkeypatch.setattr(session.feeds, "check", checked)
+    assert session.profile(feeds).dispatches
+    assert switched_on == [False]
+
+
 def test_an_ordinary_call_takes_no_timestamps(decoder, monkeypatch):
     session, feeds = decoder
     made = []

@@ -71,7 +71,7 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Array]:
         """The named outputs, or all of them for None. The arrays belong to the caller."""
-        return self._run(output_names, lambda _: input_feed)
+        return self._run(output_names, lambda _: input_feed, self._profiles)
 
     def run_resident(
         self, inputs: Mapping[str, OrtValue], output_names: Sequence[str], on_gpu: Sequence[bool]
@@ -82,7 +82,7 @@ class InferenceSession:
             device = whole.device if whole else None
             return {name: value.feed(device) for name, value in inputs.items()}
 
-        return self._run(output_names, feeds, on_gpu)
+        return self._run(output_names, feeds, self._profiles, on_gpu)
 
     def io_binding(self) -> IOBinding:
         from wgpu_ep.binding import IOBinding
@@ -125,7 +125,7 @@ class InferenceSession:
 
     @contextlib.contextmanager
     def profiled(self) -> Iterator[list[Profile]]:
-        """A list that gains the profile of each run made during the block."""
+        """A list that gains the profile of each run made during the block, by any thread."""
         before, self._profiles = self._profiles, []
         try:
             yield self._profiles
@@ -134,9 +134,9 @@ class InferenceSession:
 
     def profile(self, input_feed: Mapping[str, Any]) -> Profile:
         """Profile one call. Run once before, or `plan` includes compiling the shaders."""
-        with self.profiled() as profiles:
-            self.run(None, input_feed)
-        return profiles[-1]
+        profiles: list[Profile] = []
+        self._run(None, lambda _: input_feed, profiles)
+        return profiles[0]
 
     def end_profiling(self) -> str:
         """Stop profiling, write the runs so far as a Chrome trace, and give the file's name."""
@@ -232,6 +232,7 @@ class InferenceSession:
         self,
         names: Sequence[str] | None,
         given: Callable[[Program | None], Mapping[str, Any]],
+        profiles: list[Profile] | None,
         on_gpu: Sequence[bool] = (),
     ) -> list[Any]:
         while True:
@@ -240,7 +241,7 @@ class InferenceSession:
             feeds, outputs = self.feeds.check(given(whole)), self._select(executor, names)
             resident = list(itertools.compress(outputs, on_gpu))
             try:
-                if (profiles := self._profiles) is None:
+                if profiles is None:
                     results = executor.run(feeds, outputs, resident)
                 else:
                     results, profile = profile_run(executor, feeds, outputs, resident)

@@ -172,7 +172,9 @@ class Traced:
     def slot(self) -> int:
         if self.coefficient == 1 and len(self.factors) == 1:
             return self.factors[0]
-        slots = [*self.factors, *[self.tape.literal(self.coefficient)] * (self.coefficient != 1)]
+        slots = list(self.factors)
+        if self.coefficient != 1:
+            slots.append(self.tape.literal(self.coefficient))
         return self.tape.apply(operator.mul if len(slots) == 2 else _product, *slots)
 
     def _monomial(self, coefficient: int, factors: Iterable[int]) -> Any:
